@@ -1,0 +1,35 @@
+"""Darknet in Python: run and train Darknet models from their own files."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from darkpy.errors import DarkpyError
+
+if TYPE_CHECKING:
+    from darkpy.model import Model, Prediction, load
+    from darkpy.training.evaluation import evaluate
+    from darkpy.training.trainer import train
+    from darkpy.vision.detections import Detections
+
+__version__ = "0.1.0"
+__all__ = ["DarkpyError", "Detections", "Model", "Prediction", "evaluate", "load", "train"]
+
+# Imported on first use, so that detecting does not wait for the training code to load.
+_HOMES = {
+    "Detections": "vision.detections",
+    "Model": "model",
+    "Prediction": "model",
+    "evaluate": "training.evaluation",
+    "load": "model",
+    "train": "training.trainer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'darkpy' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"darkpy.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

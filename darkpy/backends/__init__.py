@@ -1,0 +1,1 @@
+"""Backends run graphs of operations. They know nothing of cfg files."""

@@ -1,0 +1,1 @@
+"""The CPU engine; docs/architecture.md explains how its parts fit."""

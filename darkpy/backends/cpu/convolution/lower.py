@@ -1,0 +1,164 @@
+"""Choose an algorithm for a convolution and for each of its gradients."""
+
+import math
+from typing import NamedTuple
+
+from darkpy.backends.cpu.convolution import costs, direct, winograd
+from darkpy.backends.cpu.convolution.parts import Filter, Output
+from darkpy.backends.cpu.parameters import TRANSPOSE, panel_layout
+from darkpy.backends.cpu.plan import Plan
+from darkpy.backends.cpu.program import Call
+from darkpy.backends.cpu.views import ALL, Span, View, blocks, ceil_div, product
+from darkpy.graph.graph import Node
+from darkpy.graph.ops import Convolution
+
+FEWEST_WINOGRAD_CHANNELS = 8
+
+
+def forward(plan: Plan, nodes: list[Node], with_moments: bool = False) -> Output:
+    """Lower one convolution, or a chain of them."""
+    first = nodes[0]
+    x = plan.view(first.inputs[0]) if first.op.depthwise else plan.any_layout(first.inputs[0])
+    stages = []
+    for node in nodes:
+        op = node.op
+        bias = plan.parameter(op.bias) if op.bias else None
+        residual = plan.view(node.inputs[1]) if len(node.inputs) > 1 else None
+        output = Output(plan.view(node.output), bias, op.activation, residual, op.pooled, with_moments)
+        stages.append((Filter.of(op, plan.parameter(op.weights)), output))
+    if len(stages) > 1:
+        direct.convolve_chain(plan, x, stages)
+    else:
+        convolve(plan, x, *stages[0])
+    return stages[-1][1]
+
+
+def chains(plan: Plan) -> list[list[Node]]:
+    """The graph's nodes, with each depthwise convolution joined to its cheap neighbours."""
+    readers = plan.graph.readers()
+
+    def joins(chain: list[Node], node: Node) -> bool:
+        last = chain[-1]
+        if not (isinstance(last.op, Convolution) and isinstance(node.op, Convolution)):
+            return False
+        private = node.inputs[0] is last.output and readers[last.output] == 1
+        tall = plan.batch * node.output.shape.height >= 3 * plan.threads  # enough strips for all
+        if not (private and tall) or last.op.pooled or len(last.inputs) > 1:
+            return False
+        if any(link.op.depthwise for link in chain):
+            return last.op.depthwise and pointwise(node.op)
+        narrow = last.inputs[0].shape.channels < FEWEST_WINOGRAD_CHANNELS
+        within = max(node.op.padding) < min(node.op.weights.shape[2:])  # no strip is all padding
+        return node.op.depthwise and within and (pointwise(last.op) or narrow)
+
+    grouped: list[list[Node]] = []
+    for node in plan.graph.nodes:
+        if grouped and joins(grouped[-1], node):
+            grouped[-1].append(node)
+        else:
+            grouped.append([node])
+    return grouped
+
+
+def pointwise(op: Convolution) -> bool:
+    return not op.depthwise and op.weights.shape[2:] == (1, 1) and op.padding == (0, 0)
+
+
+def winograd_kind(filt: Filter) -> str | None:
+    if filt.depthwise or filt.size != (3, 3) or filt.dilation != (1, 1):
+        return None
+    if filt.weights.shape[0] > 1 or filt.weights.shape[2] < FEWEST_WINOGRAD_CHANNELS:
+        return None
+    return {(1, 1): "plain", (2, 2): "down"}.get(filt.stride)
+
+
+def direct_cycles(plan: Plan, shape: tuple[int, ...], channels: int) -> float:
+    """For a dense 3x3 convolution with an output of this shape."""
+    images, height, width, filters = shape
+    return costs.direct(images, height, width, 9 * channels, channels, filters, False, plan.threads)[0]
+
+
+def convolve(plan: Plan, x: View, filt: Filter, output: Output) -> None:
+    if kind := winograd_kind(filt):
+        blocking = costs.winograd(kind, output.shape, x.shape[3], output.unit, plan.threads)
+        if blocking.cycles < direct_cycles(plan, output.shape, x.shape[3]):
+            winograd.convolve(plan, x, filt, output, blocking)
+            return
+    direct.convolve(plan, x, filt, output)
+
+
+def weight_gradient(plan: Plan, x: View, gradient: View, filt: Filter) -> None:
+    """Add to `filt.weights`, which here is the weights' gradient."""
+    if filt.depthwise:
+        direct.depthwise_weight_gradient(plan, x, gradient, filt)
+        return
+    if kind := winograd_kind(filt):
+        blocking = costs.winograd_gradient(kind, gradient.shape, x.shape[3], plan.threads)
+        if blocking.cycles < direct_cycles(plan, gradient.shape, x.shape[3]):
+            winograd.weight_gradient(plan, x, gradient, filt, blocking)
+            return
+    direct.weight_gradient(plan, x, gradient, filt)
+
+
+class Phase(NamedTuple):
+    """Along one axis: the inputs that are `first` modulo the stride, and the taps that read them."""
+
+    first: int
+    taps: slice  # last to first
+    origin: int
+    dilation: int
+
+
+def phases(filt: Filter, axis: int, inputs: int) -> list[Phase]:
+    stride, dilation, padding = filt.stride[axis], filt.dilation[axis], -filt.origin[axis]
+    common = math.gcd(stride, dilation)
+    found = []
+    for first in range(min(stride, inputs)):
+        taps = [k for k in range(filt.size[axis]) if (first + padding - k * dilation) % stride == 0]
+        if taps:
+            origin = (first + padding - taps[-1] * dilation) // stride
+            backwards = slice(taps[-1], None, -stride // common)
+            found.append(Phase(first, backwards, origin, dilation // common))
+    return found
+
+
+def input_gradient(plan: Plan, out: View, accumulate: bool, gradient: View, filt: Filter) -> None:
+    """Each phase of the input is a stride-1 convolution of `gradient` with some of the taps."""
+    filters = gradient.shape[3]
+    if winograd_kind(filt) == "down" and filt.origin == (-1, -1):
+        blocking = costs.winograd("up", out.shape, filters, 1, plan.threads)
+        if blocking.cycles < direct_cycles(plan, (*gradient.shape[:3], out.shape[3]), filters):
+            backwards = slice(None, None, -1)
+            weights = transposed(plan, filt, filters, backwards, backwards)
+            output = Output(out, residual=out if accumulate else None)
+            winograd.convolve(plan, gradient, Filter(weights, (1, 1), (1, 1), (0, 0)), output, blocking)
+            return
+    rows, columns = (phases(filt, axis, out.shape[1 + axis]) for axis in range(2))
+    if not accumulate and len(rows) * len(columns) < math.prod(map(min, filt.stride, out.shape[1:])):
+        plan.clear(out)  # some inputs are read by no tap
+    for y in rows:
+        for x in columns:
+            weights = transposed(plan, filt, filters, y.taps, x.taps)
+            part = out.at(ALL, slice(y.first, None, filt.stride[0]), slice(x.first, None, filt.stride[1]))
+            flipped = Filter(weights, (1, 1), (y.dilation, x.dilation), (y.origin, x.origin))
+            convolve(plan, gradient, flipped, Output(part, residual=part if accumulate else None))
+
+
+def transposed(plan: Plan, filt: Filter, filters: int, rows: slice, columns: slice) -> View:
+    """The chosen taps, with channels and filters swapped."""
+    if filt.depthwise:
+        return filt.weights.at(rows, columns)
+    source = filt.weights.at(ALL, ALL, ALL, rows, columns)
+    groups, _, channels, height, width, panel_width = source.shape
+    filters //= groups
+    panels, new_width = panel_layout(channels)
+    out = View.new("arena", groups, panels, filters, height, width, new_width)
+    (_, channel, column), (group, new_panel, panel) = product(
+        blocks(groups, 1), blocks(channels, new_width), blocks(filters, panel_width)
+    )
+    block = source.at(group, panel, channel, ALL, ALL, Span(0, column.size)).transpose(1, 2, 0, 3)
+    turned = out.at(group, new_panel, column, ALL, ALL, Span(0, channel.size)).transpose(1, 2, 0, 3)
+    rows_per_task = ceil_div(len(group), 4 * plan.threads)
+    opens_task = blocks(len(group), 1).start % rows_per_task == 0
+    plan.step("transpose weights", [Call(TRANSPOSE, (turned, block))], opens_task)
+    return out

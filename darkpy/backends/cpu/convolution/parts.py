@@ -1,0 +1,141 @@
+"""What the algorithms share: a filter's description, the micro-kernel's call, and the epilogue."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from darkpy.backends.cpu.plan import BLEND, Plan, Region, identity, kernel, zeros
+from darkpy.backends.cpu.program import Call
+from darkpy.backends.cpu.views import ALL, PerRow, Span, View, most, round_up
+from darkpy.graph.ops import LINEAR, Activation, Convolution, Pair
+from darkpy.jit.cache import common
+
+MATMUL = common(kernel("matmul", "matmul"))
+MAX_POOL = common(kernel("pooling", "max_pool"))
+ACTIVATE = kernel("activation", "activate")
+PATCH_MOMENTS = kernel("statistics", "patch_moments")
+
+
+class Filter(NamedTuple):
+    weights: View  # in the layout of `parameters.Layout`
+    stride: Pair
+    dilation: Pair
+    origin: Pair  # where the first output's window starts; negative in the padding
+
+    @staticmethod
+    def of(op: Convolution, weights: View) -> "Filter":
+        return Filter(weights, op.stride, (op.dilation,) * 2, (-op.padding[0], -op.padding[1]))
+
+    @property
+    def depthwise(self) -> bool:
+        return len(self.weights.shape) == 3
+
+    @property
+    def size(self) -> Pair:
+        height, width = self.weights.shape[:2] if self.depthwise else self.weights.shape[3:5]
+        return height, width
+
+    def reach(self, axis: int, outputs: PerRow) -> PerRow:
+        """The inputs that this many neighbouring outputs read."""
+        return (outputs - 1) * self.stride[axis] + (self.size[axis] - 1) * self.dilation[axis] + 1
+
+    def top(self, rows: Span) -> PerRow:
+        return self.origin[0] + rows.start * self.stride[0]
+
+
+class Store(NamedTuple):
+    """The epilogue that kernels apply from registers: out = leaky(sum + bias) + residual."""
+
+    out: View
+    bias: View
+    residual: View
+    add_residual: PerRow = 0
+    slope: float = 1.0
+
+    @staticmethod
+    def plain(out: View, accumulate: PerRow = 0) -> "Store":
+        return Store(out, zeros(out.shape[-1]), out, accumulate)
+
+
+class Output:
+    """Where a convolution's result goes, and what is done to each region while it is in cache."""
+
+    def __init__(
+        self,
+        view: View,
+        bias: View | None = None,
+        activation: Activation = LINEAR,
+        residual: View | None = None,
+        pooled: bool = False,
+        with_moments: bool = False,
+    ) -> None:
+        self.view, self.activation, self.residual, self.pooled = view, activation, residual, pooled
+        self.bias = bias or zeros(view.shape[3])
+        self.with_moments = with_moments
+        self.moments: View | None = None  # [patches, 3, channels], once the regions are known
+        self.unit = 2 if pooled else 1  # regions start and end on its multiples
+        images, height, width, channels = view.shape
+        self.shape = images, height * self.unit, width * self.unit, channels  # before pooling
+
+    def store(self, region: Region, as_matrix: bool = False) -> tuple[Store, list[Call]]:
+        """How the kernel stores `region`, and the calls to follow it."""
+        shape = [span.size for span in region[:4]]
+        bias = self.bias.at(region.channels)
+        indirect = self.pooled or (as_matrix and not region.of(self.view).can_merge(0, 3))
+        out = scratch_map(*shape) if indirect else region.of(self.view)
+        residual = region.of(self.residual) if self.residual else out
+        in_kernel = self.activation.name == "leaky"
+        adds = self.residual is not None and not indirect
+        slope = self.activation.slope if in_kernel else 1.0
+        store = Store(out, bias, residual if adds else out, int(adds and in_kernel), slope)
+        after = []
+        if not in_kernel:
+            arguments = out, out, identity(shape[3]), residual, int(adds), 1.0
+            after.append(Call(ACTIVATE.of(self.activation.name), arguments))
+        if self.with_moments:
+            self.moments = View.new("arena", most(region.patch) + 1, 3, self.shape[3])
+            after.append(Call(PATCH_MOMENTS, (self.moments.at(region.patch, ALL, region.channels), out)))
+        if self.pooled:
+            rows, columns = (Span(span.start // 2, span.size // 2) for span in region[1:3])
+            pooled = self.view.at(region.images, rows, columns, region.channels)
+            after.append(Call(MAX_POOL, (pooled, out, 0, 0, 2, 2, 2)))
+        elif indirect:
+            addend = residual if self.residual else zeros(*shape)
+            after.append(Call(BLEND, (region.of(self.view), out, addend, 1.0, 1.0)))
+        return store, after
+
+
+def scratch_map(images: PerRow, height: PerRow, width: PerRow, channels: PerRow) -> View:
+    """Pixels of more than a vector start on cache lines, so that no load straddles two."""
+    pitch = round_up(most(channels), 16) if most(channels) > 16 else channels
+    return View.new("scratch", images, height, width, pitch).at(ALL, ALL, ALL, Span(0, channels))
+
+
+def multiply(
+    plan: Plan, store: Store, a: View, row_axes: int, b: View, upcoming: View | None = None
+) -> Call:
+    """store.out[group, row, n] = sum over depth of a[group, *row, *depth] * b[group, depth, n].
+
+    After its group axis, `a` has `row_axes` axes of rows; the others are depth.
+    """
+    rows = offsets(plan, a.shape[1 : 1 + row_axes], a.strides[1 : 1 + row_axes])
+    depth = offsets(plan, a.shape[1 + row_axes :], a.strides[1 + row_axes :])
+    flat = View(a.buffer, a.offset, (a.shape[0], a.at(0).extent()), (a.strides[0], 1))
+    out, bias, *epilogue = store
+    if len(bias.shape) == 1:
+        bias = bias.at(None).broadcast((out.shape[0], out.shape[2]))
+    return Call(MATMUL, (out, flat, rows, depth, b, upcoming or zeros(0), bias, *epilogue))
+
+
+def offsets(plan: Plan, shape: tuple[PerRow, ...], strides: tuple[int, ...]) -> View:
+    """Every element's offset. Only the outermost axis longer than one may vary by row."""
+    key = tuple(map(most, shape)), strides
+    if key not in plan.tables:
+        table = np.zeros(1, np.int64)
+        for size, stride in zip(*key, strict=True):
+            table = np.add.outer(table, np.arange(size) * stride).ravel()
+        plan.tables[key] = View.of(table)
+    count = shape[0]
+    for size in shape[1:]:
+        count = count * size
+    return plan.tables[key].at(Span(0, count))

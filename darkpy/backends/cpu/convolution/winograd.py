@@ -1,0 +1,143 @@
+"""3x3 convolution by Winograd's algorithm: transform, multiply point by point, transform back."""
+
+import numpy as np
+
+from darkpy.backends.cpu.convolution.costs import Blocking, Patches
+from darkpy.backends.cpu.convolution.direct import Shares
+from darkpy.backends.cpu.convolution.parts import Filter, Output, Store, multiply
+from darkpy.backends.cpu.kernels.tilings import Tiling
+from darkpy.backends.cpu.plan import Plan, Region, kernel
+from darkpy.backends.cpu.program import Call
+from darkpy.backends.cpu.views import (
+    ALL,
+    LINE,
+    PerRow,
+    Span,
+    View,
+    blocks,
+    ceil_div,
+    most,
+    product,
+    round_up,
+    split,
+)
+
+TO_POINTS = kernel("winograd", "to_points")
+FROM_POINTS = kernel("winograd", "from_points")
+
+
+def convolve(plan: Plan, x: View, filt: Filter, output: Output, blocking: Blocking) -> None:
+    """A task transforms one patch of tiles, then takes it through a run of panels."""
+    tiling = blocking.tiling
+    weights = filt.weights.at(0)  # [panels, channels, 3, 3, panel width]
+    panels, channels, _, _, panel_width = weights.shape
+    chunks = blocks(channels, blocking.chunk)
+    (*area, columns, depth), (*_, panel, chunk) = product(
+        *patch_spans(output.shape, tiling, blocking.patches, output.unit),
+        blocks(output.shape[3], panel_width),
+        chunks,
+    )
+    patch = np.arange(len(panel)) // (panels * len(chunks.start))
+    region = Region(area[0], area[1], area[2], columns, patch)
+    opens_task = np.isin(panel, split(panels, blocking.column_parts).start) & (chunk == 0)
+
+    tiles = tile_count(region, tiling)
+    inputs = point_array("scratch", len(chunks.start), tiling, tiles, round_up(blocking.chunk, LINE))
+    calls = [input_call(inputs, x, filt, region, tiling)._replace(when=opens_task)]
+    upcoming = None
+    if blocking.weights_first:
+        transformed = point_array("arena", panels, tiling, channels, panel_width)
+        transform_weights(plan, transformed, weights, tiling)
+        b = transformed.at(panel)
+    else:  # a chunk at a time, so that only the nine plain taps come from memory
+        b = point_array("scratch", 1, tiling, depth.size, panel_width)
+        calls.append(weights_call(b, weights.at(panel, depth), tiling))
+        b = b.at(0)
+        flat = weights.merge(0, 5)
+        end = (panel * channels + depth.stop) * 9 * panel_width % flat.shape[0]
+        upcoming = flat.at(Span(end, np.minimum(blocking.chunk * 9 * panel_width, flat.shape[0] - end)))
+    products = point_array("scratch", 1, tiling, tiles, panel_width).at(0)
+    a = inputs.at(chunk).merge(0, 2).at(ALL, ALL, Span(0, depth.size))
+    sums = products.merge(0, 2).at(ALL, ALL, Span(0, round_up(columns.size, plan.lanes)))
+    calls.append(multiply(plan, Store.plain(sums, chunk), a, 1, b.merge(0, 2).at(ALL, None), upcoming))
+    (out, *epilogue), after = output.store(region)
+    after.insert(0, Call(FROM_POINTS.of(*tiling, "output"), (out, products, *epilogue)))
+    calls += [call._replace(when=chunk == len(chunks.start) - 1) for call in after]
+    plan.step(f"winograd {tiling}", calls, opens_task)
+
+
+def transform_weights(plan: Plan, out: View, weights: View, tiling: Tiling) -> None:
+    panels, channels = weights.shape[:2]
+    runs = split(channels, ceil_div(2 * plan.threads, panels))
+    (panel, run), (index, _) = product(blocks(panels, 1), runs)
+    call = weights_call(out.at(panel, ALL, ALL, run), weights.at(index, run), tiling)
+    plan.step("winograd weights", [call], len(index))
+
+
+def weight_gradient(plan: Plan, x: View, gradient: View, filt: Filter, blocking: Blocking) -> None:
+    """A task sums one block of channels by filters, in points, over one share of the patches."""
+    tiling = blocking.tiling
+    _, panels, channels, _, _, panel_width = filt.weights.shape
+    filters = gradient.shape[3]
+    channel_blocks, panel_runs = blocks(channels, blocking.chunk), split(panels, blocking.column_parts)
+    axes = patch_spans(gradient.shape, tiling, blocking.patches, 1)
+    count = int(np.prod([len(axis.start) for axis in axes]))
+    (block, run, *area), (index, *_) = product(channel_blocks, panel_runs, *axes)
+    patch = np.arange(len(index)) % count
+    region = Region(area[0], area[1], area[2], run.scaled(panel_width, filters), patch)
+    shares = Shares(plan, filt.weights, count, len(index) // count)
+
+    tiles = tile_count(region, tiling)
+    inputs = point_array("scratch", 1, tiling, tiles, round_up(blocking.chunk, LINE))
+    deltas = point_array("scratch", run.size, tiling, tiles, panel_width)
+    sums = point_array("scratch", 1, tiling, block.size, most(run.size) * panel_width).at(0)
+    grid = (ceil_div(span.size, tiling.output_step) for span in region[1:3])
+    columns = Span(0, round_up(region.channels.size, plan.lanes))
+    store = Store.plain(sums.merge(0, 2).at(ALL, ALL, columns), ~shares.opens(patch))
+    a = inputs.at(0).merge(0, 2).at(ALL, ALL, Span(0, block.size)).transpose(0, 2, 1)
+    calls = [
+        input_call(inputs, x.at(ALL, ALL, ALL, block), filt, region, tiling),
+        Call(TO_POINTS.of(*tiling, "output"), (deltas, region.of(gradient), 0, 0, *grid)),
+        multiply(plan, store, a, 1, deltas.merge(1, 2).transpose(1, 0, 2, 3)),
+    ]
+    for panel in range(most(run.size)):
+        width = np.minimum(panel_width, region.channels.size - panel * panel_width)
+        out = shares.target(patch).at(0, run.start + panel, block, ALL, ALL, Span(0, width))
+        products = sums.at(ALL, ALL, ALL, Span(panel * panel_width, width))
+        arguments = out, products, *Store.plain(out, int(shares.direct))[1:]
+        when = shares.closes(patch) & (width > 0)
+        calls.append(Call(FROM_POINTS.of(*tiling, "weights"), arguments, when))
+    plan.step(f"winograd {tiling} weight gradient", calls, shares.opens(patch))
+    shares.add_up()
+
+
+def patch_spans(shape: tuple[int, ...], tiling: Tiling, patches: Patches, unit: int) -> list[Span]:
+    """The images, rows and columns of patches of whole tiles."""
+    step = int(np.lcm(tiling.output_step, unit))
+    return [split(shape[axis], patches[axis], step if axis else 1) for axis in range(3)]
+
+
+def tile_count(region: Region, tiling: Tiling) -> PerRow:
+    rows, columns = (ceil_div(span.size, tiling.output_step) for span in region[1:3])
+    return region.images.size * rows * columns
+
+
+def point_array(kind: str, count: PerRow, tiling: Tiling, rows: PerRow, width: int) -> View:
+    """[count, points, points, rows, width]. An odd number of lines apart, points share no cache set."""
+    pitch = (ceil_div(most(rows) * width, LINE) | 1) * LINE
+    array = View.new(kind, count, tiling.points, tiling.points, pitch)
+    return array.expand(3, (rows, width), (width, 1))
+
+
+def input_call(out: View, x: View, filt: Filter, region: Region, tiling: Tiling) -> Call:
+    corner = [
+        origin + span.start // tiling.output_step * tiling.input_step
+        for origin, span in zip(filt.origin, region[1:3], strict=True)
+    ]
+    grid = (ceil_div(span.size, tiling.output_step) for span in region[1:3])
+    return Call(TO_POINTS.of(*tiling, "input"), (out, x.at(region.images), *corner, *grid))
+
+
+def weights_call(out: View, weights: View, tiling: Tiling) -> Call:
+    """Each input channel's filters are one 3x3 image."""
+    return Call(TO_POINTS.of(*tiling, "weights"), (out, weights, 0, 0, 1, 1))

@@ -1,0 +1,84 @@
+"""A network's stored arrays in one block of memory, laid out as the kernels read them."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from darkpy.backends.cpu.views import LINE, Span, View, ceil_div, round_up
+from darkpy.jit.memory import allocate
+from darkpy.graph.graph import Node
+from darkpy.graph.ops import Array, Arrays, Convolution, Parameter
+from darkpy.jit import target
+from darkpy.jit.cache import Kernel, common
+
+TRANSPOSE = common(Kernel("darkpy.backends.cpu.kernels.layout", "transpose"))
+
+
+def panel_layout(filters: int) -> tuple[int, int]:
+    """The fewest equal panels that hold `filters` columns, and their width."""
+    machine = target.current()
+    vectors = ceil_div(filters, machine.lanes)
+    panels = ceil_div(vectors, machine.panel_vectors)
+    return panels, ceil_div(vectors, panels) * machine.lanes
+
+
+class Slot(NamedTuple):
+    span: Span
+    shape: tuple[int, ...]
+
+
+class Layout:
+    """Where each parameter is in a block. Values, gradients and momenta each have such a block.
+
+    Dense filters are [groups, panels, channels, height, width, panel width], and depthwise ones
+    [height, width, channels]. The columns that fill up a last panel never reach a result.
+    """
+
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        self.slots: dict[Parameter, Slot] = {}
+        self.size = 0
+        for node in nodes:
+            for parameter in node.parameters:
+                shape = parameter.shape
+                if isinstance(node.op, Convolution) and parameter == node.op.weights:
+                    filters, *window = shape
+                    panels, width = panel_layout(filters // node.op.groups)
+                    dense = node.op.groups, panels, *window, width
+                    shape = (*window[1:], filters) if node.op.depthwise else dense
+                size = int(np.prod(shape))
+                self.slots[parameter] = Slot(Span(self.size, size), shape)
+                self.size += round_up(size, LINE)
+
+    def view(self, block: View, parameter: Parameter) -> View:
+        span, shape = self.slots[parameter]
+        return block.at(span).expand(0, shape, View.new("fixed", *shape).strides)
+
+    def pack(self, arrays: Arrays) -> Array:
+        """A new block. Each array is taken out of `arrays` as it is copied, to bound memory."""
+        block: Array = allocate(self.size)
+        for parameter in self.slots:
+            for packed, plain in self._pairs(block, parameter, arrays.pop(parameter)):
+                TRANSPOSE(packed, plain)
+        return block
+
+    def unpack(self, block: Array) -> Arrays:
+        arrays = {parameter: np.empty(parameter.shape, np.float32) for parameter in self.slots}
+        for parameter, array in arrays.items():
+            for packed, plain in self._pairs(block, parameter, array):
+                TRANSPOSE(plain, packed)
+        return arrays
+
+    def _pairs(self, block: Array, parameter: Parameter, array: Array) -> list[tuple[Array, Array]]:
+        """Views of the block and of the array that are each other's transposes."""
+        span, shape = self.slots[parameter]
+        packed = block[span.start : span.stop]
+        if len(shape) < 6:
+            return [(packed.reshape(1, 1, -1, shape[-1]), array.reshape(1, 1, shape[-1], -1))]
+        groups, panels, *_, width = shape
+        packed = packed.reshape(groups, panels, -1, width)
+        plain = array.reshape(groups, 1, len(array) // groups, -1)
+        whole = (panels - 1) * width
+        last = plain[:, :, whole:]
+        leading = plain[:, :, :whole].reshape(groups, panels - 1, width, plain.shape[3])
+        return [(packed[:, :-1], leading), (packed[:, -1:, :, : last.shape[2]], last)]

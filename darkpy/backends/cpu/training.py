@@ -1,0 +1,131 @@
+"""Run a graph forward and backward, and update its parameters."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from darkpy import limits
+from darkpy.backends.cpu.backward import TrainingPlan
+from darkpy.backends.cpu.parameters import Layout
+from darkpy.backends.cpu.plan import kernel
+from darkpy.backends.cpu.program import Call, Program, Step
+from darkpy.backends.cpu.views import Span, View, blocks
+from darkpy.jit.memory import allocate
+from darkpy.graph import ops, passes
+from darkpy.graph.graph import Graph
+from darkpy.graph.ops import Array, Arrays, Parameter
+from darkpy.vision import crop
+
+SGD = kernel("optimiser", "sgd")
+ADAM = kernel("optimiser", "adam")
+UPDATE_RUN = 1 << 16  # floats in one task
+
+
+class Optimiser(NamedTuple):
+    """Darknet's update rule; `adam` holds B1, B2 and epsilon."""
+
+    batch: int
+    momentum: float
+    decay: float
+    adam: tuple[float, float, float] | None = None
+
+
+class Training:
+    """Call `resize`, then for each mini-batch `forward`, fill `deltas` and `backward`; then `update`.
+
+    A delta is a negative gradient. `outputs` and `deltas` are [images, height, width, channels].
+    """
+
+    def __init__(
+        self, graph: Graph, arrays: Arrays, gains: dict[Parameter, float], optimiser: Optimiser, threads: int
+    ) -> None:
+        """`gains` multiplies the learning rate of each trainable parameter. Uses up `arrays`."""
+        self.threads, self.optimiser, self._gains = threads, optimiser, gains
+        self._layout = Layout(graph.nodes)
+        moments = 2 if optimiser.adam else 1
+        limits.require_memory(4 * (2 + moments) * self._layout.size, "use a smaller network")
+        self._values = self._layout.pack(arrays)
+        self._deltas = allocate(self._layout.size)
+        self._moments = [allocate(self._layout.size) for _ in range(moments)]
+        self._settings = np.zeros(6, np.float32)
+        self._update = Program([self._update_step()], threads, [])
+
+    def resize(self, graph: Graph, batch: int) -> None:
+        """Plan for the same network at another input size or mini-batch."""
+        self.outputs: list[Array] = []
+        self.deltas: list[Array] = []
+        self.__dict__.pop("program", None)  # free the old memory before taking the new
+        graph = passes.for_training(graph)
+        blocks_ = View.of(self._values), View.of(self._deltas)
+        plan = TrainingPlan(graph, batch, self.threads, self._layout, *blocks_, self._gains)
+        self.crop_draws = np.zeros((batch, crop.DRAW_SIZE), np.float32)
+        for node in graph.nodes:
+            if isinstance(node.op, ops.Crop):
+                self.crop_draws[:] = crop.central(node.inputs[0].shape[1:], node.output.shape[1:])
+        plan.lower_forward(View.of(self.crop_draws))
+        outputs = [plan.view(value) for value in graph.outputs]
+        self.turn = len(plan.steps)  # the first step of the backward pass
+        deltas = [plan.new_map(value) for value in graph.outputs]
+        for value, delta in zip(graph.outputs, deltas, strict=True):
+            plan.send(value, delta)
+        plan.lower_backward()
+        self._plan = plan
+        kept = [(view.buffer, self.turn) for view in outputs + deltas]
+        self.program = Program(plan.steps, self.threads, kept)
+        self.outputs, self.deltas = ([self.program.array(v) for v in vs] for vs in (outputs, deltas))
+
+    def forward(self, images: Array, seed: int, rolling_rate: float, replace_unset: bool = True) -> None:
+        """`seed` draws dropout's masks. Rolling statistics move by `rolling_rate`.
+
+        With `replace_unset`, those that are still all zero take the batch's values outright.
+        """
+        assert images.shape == self._plan.input.shape and images.dtype == np.float32
+        assert images.flags.c_contiguous
+        self._images = images  # backward reads them too
+        self._plan.seed.buffer.array[:] = seed  # type: ignore[index]
+        self._plan.rolling_rate.buffer.array[:] = rolling_rate, replace_unset  # type: ignore[index]
+        self.program.lend(images)
+        self.program.run(0, self.turn)
+
+    def backward(self) -> None:
+        self.program.run(self.turn)
+
+    def update(self, rate: float, iteration: int) -> None:
+        """`iteration` counts from 1."""
+        batch, momentum, decay, adam = self.optimiser
+        if adam:
+            b1, b2, epsilon = adam
+            unbias = 1 / (1 - b2**iteration)
+            self._settings[:] = rate / (1 - b1**iteration), decay * batch, b1, b2, unbias, epsilon
+        else:
+            self._settings[:3] = rate / batch, decay * batch, momentum
+        self._update.run()
+
+    def arrays(self) -> Arrays:
+        return self._layout.unpack(self._values)
+
+    def parameter_deltas(self) -> Arrays:
+        """Summed over the mini-batches since the last update."""
+        return self._layout.unpack(self._deltas)
+
+    def moments(self) -> list[Arrays]:
+        return [self._layout.unpack(block) for block in self._moments]
+
+    def restore_moments(self, moments: list[Arrays]) -> None:
+        for block, arrays in zip(self._moments, moments, strict=True):
+            block[:] = self._layout.pack(arrays)
+
+    def _update_step(self) -> Step:
+        """A call for each learning-rate multiplier, made by the rows that have it."""
+        runs = [
+            (span.start + start, size, gain, parameter.role == "weights")
+            for parameter, gain in self._gains.items()
+            for span in [self._layout.slots[parameter].span]
+            for start, size in zip(*blocks(span.size, UPDATE_RUN), strict=True)
+        ]
+        starts, sizes, gains, decays = map(np.array, zip(*runs, strict=True))
+        arrays = self._values, self._deltas, *self._moments
+        operands = *(View.of(a).at(Span(starts, sizes)) for a in arrays), View.of(self._settings)
+        function, extra = (ADAM, ()) if self.optimiser.adam else (SGD, (decays,))
+        calls = [Call(function, (*operands, gain, *extra), gains == gain) for gain in set(gains)]
+        return Step(calls, np.arange(len(runs) + 1), 0, "update")

@@ -1,0 +1,69 @@
+"""The `darkpy` command. Each module parses, calls the API and prints."""
+
+import importlib
+import io
+import logging
+import os
+import sys
+from typing import Any
+
+import click
+
+from darkpy import __version__
+from darkpy.cli.common import printable
+from darkpy.errors import DarkpyError
+
+# Each command's module, imported only when it is used.
+COMMANDS = {
+    "detect": "predict",
+    "classify": "predict",
+    "train": "learn",
+    "test": "learn",
+    "summary": "inspect",
+    "bench": "inspect",
+    "demo": "demo",
+    "shapes": "demo",
+}
+
+
+class Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(printable(record.getMessage()), file=sys.stderr)
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = getattr(importlib.import_module(f"darkpy.cli.{COMMANDS[cmd_name]}"), cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        notices = Notices()
+        logging.getLogger("darkpy").addHandler(notices)
+        try:
+            return super().invoke(ctx)
+        except DarkpyError as problem:
+            raise click.ClickException(printable(str(problem))) from None
+        except MemoryError:
+            raise click.ClickException("out of memory; use a smaller size or batch") from None
+        except KeyboardInterrupt:
+            ctx.exit(130)
+        finally:
+            logging.getLogger("darkpy").removeHandler(notices)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="darkpy")
+def cli() -> None:
+    """Run and train Darknet models. Files are told apart by kind, so their order is free."""
+
+
+def main() -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # darkpy uses no BLAS, whose threads spin at start-up
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    cli(prog_name="darkpy")

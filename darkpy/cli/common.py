@@ -1,0 +1,124 @@
+"""What the commands share: options, sorting files by kind, and printing users' text."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from darkpy.errors import DarkpyError
+
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+KINDS = {
+    "cfg": r"\.cfg(\.txt)?$",
+    "weights": r"\.(weights|backup|conv(\.\d+)?)$",
+    "data": r"\.data$",
+    "names": r"\.(names|list|labels|txt)$",
+}
+
+
+def _stacked(*options: Decorator) -> Decorator:
+    def apply(command: Callable[..., None]) -> Callable[..., None]:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return apply
+
+
+lineage_option = click.option(
+    "--lineage", type=click.Choice(["alexeyab", "pjreddie"]), help="Whose conventions to follow [default: alexeyab]."
+)
+engine_options = _stacked(
+    click.option("--threads", type=int, help="Threads to use [default: the available cores]."),
+    click.option("--device", default="auto", help="auto or cpu."),
+    lineage_option,
+)
+size_option = click.option("--size", metavar="WxH", help="Input size, instead of the cfg's.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+image_options = _stacked(
+    click.option("--letterbox/--stretch", default=None, help="How images are fitted [default: as the cfg says]."),
+    size_option,
+    json_option,
+)
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that a name cannot drive the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def kind_of(argument: str) -> str | None:
+    if os.path.isdir(argument):
+        return None
+    return next((kind for kind, pattern in KINDS.items() if re.search(pattern, argument.lower())), None)
+
+
+def sort_files(arguments: Iterable[str], required: str, optional: str = "") -> dict[str, Any]:
+    """Maps each kind to its path or None. "sources", if it is wanted, lists all the others."""
+    wanted = f"{required} {optional}".split()
+    files: dict[str, Any] = dict.fromkeys(wanted)
+    others = []
+    for argument in arguments:
+        kind = kind_of(argument)
+        if kind not in wanted:
+            others.append(argument)
+        elif files[kind]:
+            raise click.UsageError(f"two {kind} files were given: {files[kind]} and {argument}")
+        else:
+            files[kind] = Path(argument)
+    if "sources" in wanted:
+        files["sources"] = others
+    elif len(others) == 1 and "weights" in wanted and not files["weights"] and not kind_of(others[0]):
+        files["weights"] = Path(others[0])  # backbones and checkpoints go by many names
+    elif others:
+        raise click.UsageError(f"{others[0]}: expected a file that ends in .{' or .'.join(wanted)}")
+    for kind in required.split():
+        if not files[kind]:
+            raise click.UsageError("give an image, a folder or a pattern" if kind == "sources" else f"give a .{kind} file")
+    return files
+
+
+def model_in(folder: Path) -> list[str]:
+    if not folder.is_dir():
+        raise DarkpyError(f"--model {folder}: no such folder; it should hold a .cfg and a .weights file")
+    found = []
+    for suffix in ".cfg", ".weights":
+        matches = [str(path) for path in folder.iterdir() if path.suffix.lower() == suffix]
+        if len(matches) != 1:
+            raise DarkpyError(f"{folder} holds {len(matches)} {suffix} files, not one; name the files instead")
+        found += matches
+    return found
+
+
+def expand_sources(sources: list[str], suffixes: set[str]) -> list[str]:
+    """Folders and patterns become the images in them. A missing file stays, to be reported in turn."""
+    images = []
+    for source in sources:
+        if os.path.isdir(source):
+            candidates = [os.path.join(source, name) for name in os.listdir(source) if not name.startswith(".")]
+        elif not os.path.exists(source) and re.search(r"[*?\[]", source):
+            candidates = glob.glob(source, recursive=True)
+        else:
+            images.append(source)
+            continue
+        found = sorted(path for path in candidates if os.path.splitext(path)[1].lower() in suffixes)
+        if not found:
+            raise DarkpyError(f"{source}: no images here ({', '.join(sorted(suffixes))})")
+        images += found
+    return images
+
+
+def print_table(header: list[str], rows: list[list[str]], left: int) -> None:
+    """The first `left` columns are aligned left, the others right."""
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    columns = (Column(name, justify="left" if i < left else "right") for i, name in enumerate(header))
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(printable, row))
+    Console(markup=False, emoji=False, highlight=False, width=200).print(table)

@@ -1,0 +1,97 @@
+"""`darkpy summary` and `darkpy bench`."""
+
+import json
+from collections import Counter
+from typing import Any
+
+import click
+
+from darkpy.backends.cpu import profile
+from darkpy.backends.cpu.training import Training
+from darkpy.cli import common
+from darkpy.graph import ops
+from darkpy.layers.network import Network
+from darkpy.model import choose_threads, load, parse_size
+from darkpy.training.settings import read_settings
+
+
+def describe(network: Network, index: int) -> str:
+    layer = network.layers[index]
+    words = []
+    for op in (node.op for node in network.graph.nodes if node.layer == index):
+        if isinstance(op, ops.Convolution) and layer.kind == "convolutional":
+            words += ["{}x{}".format(*op.weights.shape[2:]) + f"/{op.stride[1]}" * (op.stride[1] > 1)]
+            words += [f"groups={op.groups}"] * (op.groups > 1)
+        elif isinstance(op, ops.MaxPool):
+            words += [f"{op.size}x{op.size}/{op.stride[1]}"]
+        elif isinstance(op, ops.BatchNorm):
+            words += ["bn"]
+    options = layer.section.options
+    return " ".join(words + [options[key].value for key in ("layers", "from", "activation") if key in options])
+
+
+@click.command(short_help="List a network's layers.")
+@click.argument("arguments", nargs=-1, metavar="CFG [WEIGHTS]")
+@common.size_option
+@common.lineage_option
+def summary(arguments: tuple[str, ...], size: str | None, lineage: str | None) -> None:
+    """Print each layer's shape, parameters and FLOPs. With WEIGHTS, check that they fit."""
+    files = common.sort_files(arguments, "cfg", "weights")
+    network = Network.read(files["cfg"], parse_size(size) if size else None, lineage)
+    if files["weights"]:
+        network.load_arrays(files["weights"], allow_backbone=True)
+    parameters: Counter[int] = Counter()
+    flops: Counter[int] = Counter()
+    for node in network.graph.nodes:
+        parameters[node.layer] += sum(parameter.size for parameter in node.parameters)
+        flops[node.layer] += node.flops
+    rows = [
+        [str(i), layer.kind, describe(network, i), str(layer.output.shape)]
+        + [f"{parameters[i]:,}", f"{flops[i] / 1e6:,.1f}"] * bool(parameters[i])
+        for i, layer in enumerate(network.layers)
+    ]
+    common.print_table(["#", "layer", "", "output", "parameters", "MFLOP"], rows, left=3)
+    totals = f"{parameters.total():,} parameters, {flops.total() / 1e9:.3f} GFLOP"
+    print(f"Input {network.graph.input.shape}, {len(network.layers)} layers, {totals}")
+
+
+@click.command(short_help="Time each layer.")
+@click.argument("arguments", nargs=-1, metavar="CFG [WEIGHTS]")
+@click.option("--train", is_flag=True, help="Time forward and backward passes, without loading or the loss.")
+@click.option("--batch", type=click.IntRange(1), help="Images at once [default: 1; with --train, the mini-batch].")
+@click.option("--seconds", type=click.FloatRange(0, 3600), default=2.0, show_default=True, help="Time to measure for.")
+@common.size_option
+@common.json_option
+@common.engine_options
+def bench(
+    arguments: tuple[str, ...], train: bool, batch: int | None, seconds: float, size: str | None, as_json: bool, **engine: Any
+) -> None:
+    """Print each layer's time beside its floor: its FLOPs at this machine's measured peak, or its
+    bytes at the measured bandwidth, whichever is longer. Winograd layers can beat their floor.
+
+    Fused layers are listed under the first of them.
+    """
+    files = common.sort_files(arguments, "cfg", "weights")
+    if train:
+        network = Network.read(files["cfg"], parse_size(size) if size else None, engine["lineage"])
+        settings, threads = read_settings(network), choose_threads(engine["threads"], engine["device"])
+        arrays = network.load_arrays(files["weights"], allow_backbone=True)
+        training = Training(network.graph, arrays, network.gains, settings.optimiser, threads)
+        batch = batch or settings.mini_batch
+        training.resize(network.graph, batch)
+        program = training.program
+    else:
+        model = load(**files, size=size, **engine)
+        network, batch = model.network, batch or 1
+        program = model.engine.plan(batch, model.threads).program
+    timing = profile.measure(program, network.graph, batch, train, seconds)
+    if as_json:
+        print(json.dumps(timing._asdict() | {"layers": [layer._asdict() for layer in timing.layers]}))
+        return
+    rows = [
+        [str(i), network.layers[i].kind, describe(network, i), steps, str(network.layers[i].output.shape), f"{ms:.3f}", f"{floor:.3f}"]
+        for i, steps, ms, floor in timing.layers
+    ]
+    common.print_table(["#", "layer", "", "steps", "output", "ms", "floor"], rows, left=4)
+    print(f"Machine, on {program.threads} threads: {timing.peak_gflops:.0f} GFLOP/s, {timing.bandwidth_gbs:.0f} GB/s")
+    print(f"Total {timing.total_ms:.2f} ms for {batch}, or {1e3 * batch / timing.total_ms:.1f} images/s")

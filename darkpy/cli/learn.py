@@ -1,0 +1,94 @@
+"""`darkpy train` and `darkpy test`."""
+
+import datetime
+import json
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+import rich.progress
+from rich.console import Console
+
+from darkpy.cli import common
+from darkpy.training import evaluation, trainer
+from darkpy.training.metrics import METRICS
+
+SCORE_NAMES = {"map50": "mAP@0.5", "top1": "top-1"}
+LOG_SECONDS = 10  # between progress lines when stderr is not a terminal
+
+
+class Display:
+    """A bar in a terminal; otherwise a line now and then."""
+
+    def __init__(self) -> None:
+        self.console = Console(stderr=True, markup=False, highlight=False)
+        columns = rich.progress.BarColumn(20), rich.progress.TextColumn("{task.description}")
+        self.bar = rich.progress.Progress(*columns, console=self.console, disable=not self.console.is_terminal)
+        self.task = self.bar.add_task("starting", total=1)
+        self.first: trainer.Progress | None = None
+        self.logged_at = -float(LOG_SECONDS)
+
+    def show(self, now: trainer.Progress) -> None:
+        first = self.first = self.first or now
+        line = f"iteration {now.iteration}  loss {now.loss:.4g}  rate {now.rate:.2g}"
+        if now.spent > first.spent and now.elapsed > first.elapsed:
+            seconds = now.elapsed - first.elapsed
+            left = datetime.timedelta(seconds=round(min(seconds * (1 - now.spent) / (now.spent - first.spent), 1e10)))
+            line += f"  {(now.images - first.images) / seconds:.0f} images/s  {left} left"
+        self.bar.update(self.task, completed=now.spent, description=line)
+        if now.score:
+            print(f"{line}  {SCORE_NAMES[now.score[0]]} {now.score[1]:.3f}", file=sys.stderr)
+        elif not self.console.is_terminal and now.elapsed - self.logged_at >= LOG_SECONDS:
+            print(line, file=sys.stderr)
+        else:
+            return
+        self.logged_at = now.elapsed
+
+
+def train_with_display(**options: Any) -> trainer.Result:
+    display = Display()
+    with display.bar:
+        result = trainer.train(**options, report=display.show)
+    print(common.printable(f"Best score {result.best_score:.3f}: {result.best}"))
+    print(common.printable(f"After {result.iterations} iterations: {result.final}"))
+    return result
+
+
+@click.command(short_help="Train a detector or a classifier.")
+@click.argument("arguments", nargs=-1, metavar="CFG DATA [WEIGHTS]")
+@click.option("--out", type=Path, help="Folder for checkpoints [default: the data file's backup].")
+@click.option("--max-batches", type=int, help="Fit the schedule into this many iterations.")
+@click.option("--minutes", type=float, help="Fit the schedule into this much time.")
+@click.option("--resume", is_flag=True, help="Continue the run in the checkpoint folder.")
+@click.option("--seed", type=int, help="Seed of every random draw [default: 0].")
+@common.engine_options
+def train(arguments: tuple[str, ...], **options: Any) -> None:
+    """Train CFG on DATA, from nothing or from WEIGHTS. Ctrl-C saves a checkpoint."""
+    train_with_display(**common.sort_files(arguments, "cfg data", "weights"), **options)
+
+
+def track(results: Iterable[Any], total: int) -> Iterable[Any]:
+    console = Console(stderr=True)
+    return rich.progress.track(results, "Scoring", total, console=console, transient=True, disable=not console.is_terminal)
+
+
+@click.command(short_help="Score a model on a validation list.")
+@click.argument("arguments", nargs=-1, metavar="CFG DATA WEIGHTS")
+@click.option("--metric", type=click.Choice(METRICS), default="darknet", show_default=True, help="The rule for AP.")
+@click.option("--top", type=click.IntRange(1), help="A classifier's k [default: the data file's top, else 5].")
+@common.image_options
+@common.engine_options
+def test(arguments: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Print each class's average precision, or a classifier's accuracy, on DATA's valid list."""
+    scores = evaluation.evaluate(**common.sort_files(arguments, "cfg data weights"), **options, track=track)
+    if as_json:
+        print(json.dumps(scores))
+    elif "map50" in scores:
+        rows = [[row["name"], str(row["truths"]), f"{row['ap50']:.2%}"] for row in scores["classes"]]
+        common.print_table(["class", "objects", "AP@0.5"], rows, left=1)
+        print(f"mAP@0.5 {scores['map50']:.2%} on {scores['images']} images, by the {scores['metric']} rule")
+    else:
+        accuracies = (f"top-{key[3:]} {value:.2%}" for key, value in scores.items() if key.startswith("top"))
+        print(f"{', '.join(accuracies)} on {scores['images']} images")

@@ -1,0 +1,64 @@
+"""Read users' text files, and write ours so that a crash leaves the old one whole."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import charset_normalizer
+
+from darkpy.errors import DarkpyError, LimitError
+from darkpy.limits import describe_bytes
+
+PathLike = str | os.PathLike[str]
+
+
+def read_lines(path: Path, limit: int, error: type[DarkpyError]) -> list[str]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(min(limit, os.fstat(file.fileno()).st_size or limit) + 1)
+    except (OSError, ValueError) as problem:
+        raise error(f"{path}: {reason(problem)}") from None
+    if len(raw) > limit:
+        raise LimitError(f"{path}: larger than {describe_bytes(limit)}, the limit for its kind of file")
+    if impostor := identify_impostor(raw):
+        raise error(f"{path}: {impostor}")
+    text = charset_normalizer.from_bytes(raw, threshold=1.0, preemptive_behaviour=False).best()
+    if text is None or "\0" in str(text):
+        raise error(f"{path}: this is not a text file; save it as UTF-8")
+    return re.split(r"\r*\n|\r", str(text).removesuffix("\x1a"))
+
+
+def reason(problem: Exception) -> str:
+    if isinstance(problem, FileNotFoundError):
+        return "no such file; check the path"
+    return getattr(problem, "strerror", None) or str(problem)
+
+
+def identify_impostor(start: bytes) -> str | None:
+    """What a download gave in place of the file, if it is one of the usual things."""
+    start = start[:200].lstrip().lower()
+    if start.startswith((b"<!doctype", b"<html")):
+        return "this is a web page, not the file itself; download the raw file"
+    if start.startswith(b"version https://git-lfs"):
+        return "this is a Git LFS pointer, not the file itself; run `git lfs pull`"
+    return None
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is whole and on disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as problem:
+        raise DarkpyError(f"{path}: cannot be written: {reason(problem)}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()

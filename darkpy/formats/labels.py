@@ -1,0 +1,111 @@
+"""Detection labels, `class cx cy w h` on each line, and the class that a path stands for."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from darkpy import limits
+from darkpy.errors import DarkpyError, DataError
+from darkpy.formats.cfg import NUMBER
+from darkpy.formats.files import read_lines
+
+IMAGE_FOLDERS = "images", "JPEGImages", "raw"
+LARGEST_SIDE = 1.5  # of the image's; rounding and sloppy boxes overshoot, but not by this much
+
+
+class Labels(NamedTuple):
+    boxes: NDArray[np.float32]  # [objects, 5]: centre x and y, width, height, class
+    empty: list[int]  # lines whose box has no area, and was dropped
+
+
+def find_label(image: Path) -> Path | None:
+    """Beside the image, or with its last images folder renamed to labels, or by pjreddie's rule."""
+    stem = os.path.splitext(image)[0]
+    candidates = [stem]
+    parts = os.path.abspath(stem).split(os.sep)
+    for at in reversed(range(len(parts) - 1)):
+        if parts[at].lower() in map(str.lower, IMAGE_FOLDERS):
+            candidates += [os.sep.join([*parts[:at], name, *parts[at + 1 :]]) for name in ("labels", "Labels")]
+    for folder in IMAGE_FOLDERS:
+        stem = stem.replace(folder, "labels", 1)
+    for candidate in [*candidates, stem]:
+        for suffix in ".txt", ".TXT":
+            if os.path.isfile(candidate + suffix):
+                return Path(candidate + suffix)
+    return None
+
+
+def read_labels(path: Path, classes: int, faults: list[str]) -> Labels:
+    """Boxes are clipped to the image. Each line that cannot be trusted is added to `faults`."""
+    rows, empty = [], []
+    try:
+        lines = read_lines(path, limits.LABEL_BYTES, DataError)
+    except DarkpyError as problem:
+        faults.append(str(problem))
+        lines = []
+    for number, line in enumerate(lines, 1):
+        try:
+            row = _parse(line, classes)
+        except ValueError as problem:
+            faults.append(f"{path}:{number}: {problem}")
+            continue
+        if row and row[2] > 0 and row[3] > 0:
+            rows.append(row)
+        elif row:
+            empty.append(number)
+    return Labels(np.array(rows, np.float32).reshape(-1, 5), empty)
+
+
+def _parse(line: str, classes: int) -> tuple[float, ...] | None:
+    line = line.partition("#")[0].replace('"', "").strip().strip(",;")
+    fields = [field for field in re.split(r"\s*;\s*|,?\s+,?", line) if field]
+    # With another separator present, a comma is a decimal mark.
+    fields = line.split(",") if len(fields) == 1 else [field.replace(",", ".") for field in fields]
+    if not fields:
+        return None
+    if len(fields) != 5:
+        hint = "; darkpy reads boxes, not polygons" if len(fields) > 6 else ""
+        raise ValueError(f"{len(fields)} values where 5 are needed: class cx cy w h{hint}")
+    for position, field in enumerate(fields):
+        if not NUMBER.fullmatch(field):
+            hint = "" if position else "; give the class's number, counting from 0, not its name"
+            raise ValueError(f"{field[:30]!r} is not a number{hint}")
+    label, x, y, width, height = map(float, fields)
+    if not (0 <= label < classes and label.is_integer()):
+        raise ValueError(f"class {fields[0]} is not one of the {classes} classes, 0 to {classes - 1}")
+    if max(x, y, width, height) > LARGEST_SIDE:
+        raise ValueError("these look like pixels; divide them by the image's width and height")
+    if min(width, height) < 0:
+        raise ValueError("a box cannot have a negative width or height")
+    left, right = max(x - width / 2, 0), min(x + width / 2, 1)
+    top, bottom = max(y - height / 2, 0), min(y + height / 2, 1)
+    if left > right or top > bottom:
+        raise ValueError("the box lies outside the image; its values must be fractions from 0 to 1")
+    return (left + right) / 2, (top + bottom) / 2, right - left, bottom - top, label
+
+
+class PathClasses:
+    """A classifier's image belongs to the class whose label occurs in its path."""
+
+    def __init__(self, labels: list[str]) -> None:
+        self.labels = labels
+        self.numbers = {label: number for number, label in enumerate(labels)}
+        self.lengths = sorted({len(label) for label in labels}, reverse=True)
+
+    def find(self, image: Path) -> int:
+        """A folder named exactly for a class decides; else the longest label in the file's name."""
+        if image.parent.name in self.numbers:
+            return self.numbers[image.parent.name]
+        for text in image.stem, *reversed(image.parent.parts), image.as_posix():
+            for length in self.lengths:
+                pieces = {text[at : at + length] for at in range(len(text) - length + 1)}
+                matches = sorted(pieces & self.numbers.keys())
+                if len(matches) > 1:
+                    raise DataError(f"{image}: its path holds several labels, {matches}; rename it")
+                if matches:
+                    return self.numbers[matches[0]]
+        raise DataError(f"{image}: its path holds none of the labels, so its class is unknown")

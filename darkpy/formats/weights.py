@@ -1,0 +1,96 @@
+"""The .weights format: a header, then float32 arrays with no shapes, names or padding."""
+
+import itertools
+import math
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from darkpy.errors import WeightsError
+from darkpy.formats.files import identify_impostor, reason, replacing
+
+Array = NDArray[np.float32]
+
+
+class Entry(NamedTuple):
+    """An array that the file should hold."""
+
+    layer: int
+    shape: tuple[int, ...]
+
+
+class Contents(NamedTuple):
+    arrays: list[Array]  # fewer than were asked for, if the file is a backbone
+    seen: int  # images trained on
+    from_2015: bool  # connected layers' matrices are stored [inputs][outputs]
+
+
+def read_weights(path: Path, entries: list[Entry], allow_backbone: bool = False) -> Contents:
+    try:
+        with path.open("rb") as file:
+            start, size = file.read(200), path.stat().st_size
+            if problem := identify_impostor(start):
+                raise WeightsError(f"{path}: {problem}")
+            if size < 16:
+                state = "too short to hold a header" if size else "empty"
+                raise WeightsError(f"{path}: the file is {state}; download or copy it again")
+            major, minor = struct.unpack_from("<ii", start)
+            from_2015 = major > 1000 or minor > 1000  # these words were float settings then
+            # Some files that claim the 64-bit counter have the short one; only their size tells.
+            headers = (16,) if from_2015 or 10 * major + minor < 2 else (20, 16)
+            header, count = _match_size(path, size, headers, entries, allow_backbone)
+            file.seek(header)
+            arrays = []
+            for entry in entries[:count]:
+                array = np.empty(entry.shape, "<f4")
+                if file.readinto(array.data) != array.nbytes:
+                    raise WeightsError(f"{path}: the file changed while it was being read")
+                if not np.isfinite(array).all():
+                    raise WeightsError(
+                        f"{path}: layer {entry.layer} holds NaN or infinite values, so the run that "
+                        "wrote it diverged; use an earlier checkpoint"
+                    )
+                arrays.append(array)
+    except (OSError, ValueError) as problem:
+        raise WeightsError(f"{path}: {reason(problem)}") from None
+    return Contents(arrays, int.from_bytes(start[12:header], "little"), from_2015)
+
+
+def _match_size(
+    path: Path, size: int, headers: tuple[int, ...], entries: list[Entry], allow_backbone: bool
+) -> tuple[int, int]:
+    """The header's length, and how many of the entries follow it."""
+    ends = [0, *itertools.accumulate(4 * math.prod(entry.shape) for entry in entries)]
+    if size - ends[-1] in headers:
+        return size - ends[-1], len(entries)
+    sizes = f"{size:,} bytes where the cfg needs {headers[0] + ends[-1]:,}"
+    if size > headers[0] + ends[-1]:
+        raise WeightsError(
+            f"{path}: too long: {sizes}; it belongs to another cfg, or to other classes or filters"
+        )
+    for header in headers:
+        for count in range(1, len(entries)):
+            last = entries[count - 1].layer
+            if header + ends[count] == size and last != entries[count].layer:
+                if allow_backbone:
+                    return header, count
+                raise WeightsError(
+                    f"{path}: this is a backbone that stops after layer {last}; "
+                    "it can start a training run, but is not a whole model"
+                )
+    inside = next(e.layer for e, end in zip(entries, ends[1:], strict=True) if headers[0] + end > size)
+    raise WeightsError(
+        f"{path}: too short: {sizes}, so it ends inside layer {inside}; "
+        "its download was cut off, or it belongs to another cfg"
+    )
+
+
+def write_weights(path: Path, arrays: Iterable[Array], seen: int) -> None:
+    with replacing(path) as file:
+        file.write(struct.pack("<iiiQ", 0, 2, 5, seen))
+        for array in arrays:
+            file.write(np.ascontiguousarray(array, "<f4").data)

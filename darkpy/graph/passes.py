@@ -1,0 +1,127 @@
+"""Rewrites that keep a graph's results and make it cheaper to run."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from darkpy.graph import ops
+from darkpy.graph.graph import Graph, Node, Value
+from darkpy.graph.ops import LINEAR, Arrays
+
+HALVING_POOL = ops.MaxPool(2, (2, 2), 0)
+
+
+def prune(graph: Graph) -> Graph:
+    """Drop the nodes that no output depends on."""
+    live, kept = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        if node.output in live:
+            live.update(node.inputs)
+            kept.append(node)
+    return graph._replace(nodes=kept[::-1])
+
+
+def for_inference(graph: Graph) -> Graph:
+    """Drop dropout, fold batch norm, and fuse what follows a convolution into its store.
+
+    The result runs on the arrays that `fold_batch_norm` leaves.
+    """
+    source: dict[Value, Value] = {}
+    nodes = []
+    for node in prune(graph).nodes:
+        inputs = tuple(source.get(value, value) for value in node.inputs)
+        if isinstance(node.op, ops.Dropout):
+            source[node.output] = inputs[0]
+        else:
+            nodes.append(node._replace(inputs=inputs))
+    outputs = [source.get(value, value) for value in graph.outputs]
+    return _fuse(Graph(graph.input, nodes, outputs), _into_convolution)
+
+
+def for_training(graph: Graph) -> Graph:
+    return _fuse(prune(graph), _into_batch_norm)
+
+
+def fold_batch_norm(graph: Graph, arrays: Arrays) -> None:
+    """Move each batch norm's effect into the weights before it and its own biases, in place."""
+    producers = {node.output: node.op for node in graph.nodes}
+    for node in graph.nodes:
+        if isinstance(norm := node.op, ops.BatchNorm):
+            variance = np.maximum(arrays[norm.variance], 0)  # real files hold -7e-44
+            deviation = np.sqrt(variance) + 1e-6 if norm.old_denominator else np.sqrt(variance + 1e-5)
+            gain = arrays[norm.scales] / deviation
+            arrays[producers[node.inputs[0]].weights] *= gain[:, None, None, None]
+            arrays[norm.biases] -= arrays[norm.mean] * gain
+
+
+def _fuse(graph: Graph, merge: Callable[[Node, Node], Node | None]) -> Graph:
+    """Merge each node with a producer whose output it alone reads, wherever `merge` can."""
+    readers = graph.readers()
+    nodes: dict[Value, Node] = {}
+    for node in graph.nodes:
+        for value in node.inputs:
+            if readers[value] == 1 and value in nodes and (merged := merge(nodes[value], node)):
+                del nodes[value]
+                nodes[node.output] = merged._replace(output=node.output)
+                break
+        else:
+            nodes[node.output] = node
+    return graph._replace(nodes=list(nodes.values()))
+
+
+def _into_convolution(first: Node, second: Node) -> Node | None:
+    conv, op = first.op, second.op
+    if not isinstance(conv, ops.Convolution) or conv.pooled or len(first.inputs) > 1:
+        return None
+    if isinstance(op, ops.BatchNorm):
+        return first._replace(op=conv._replace(bias=op.biases))
+    if isinstance(op, ops.Activation) and conv.activation == LINEAR:
+        return first._replace(op=conv._replace(activation=op))
+    if isinstance(op, ops.Add) and op == ops.Add():
+        residual = next(value for value in second.inputs if value is not first.output)
+        return first._replace(inputs=(*first.inputs, residual))
+    if isinstance(op, ops.MaxPool) and op == HALVING_POOL:
+        before, after = first.output.shape, second.output.shape
+        if (before.height, before.width) == (2 * after.height, 2 * after.width):
+            return first._replace(op=conv._replace(pooled=True))
+    return None
+
+
+def _into_batch_norm(first: Node, second: Node) -> Node | None:
+    norm, op = first.op, second.op
+    if isinstance(norm, ops.BatchNorm) and norm.activation == LINEAR:
+        return first._replace(op=norm._replace(activation=op)) if type(op) is ops.Activation else None
+    return None
+
+
+class Place(NamedTuple):
+    """Where a value is kept: as some of the channels of `home`."""
+
+    home: Value
+    first_channel: int
+
+
+def place(graph: Graph) -> dict[Value, Place]:
+    """Make slices views of their source, and have a concatenation's inputs written into it."""
+    inside: dict[Value, Place] = {}
+    planar = {graph.input, *(node.output for node in graph.nodes if type(node.op) is ops.Crop)}
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Take):
+            if node.op.step == 1 and node.inputs[0].shape[1:] == node.output.shape[1:]:
+                inside[node.output] = Place(node.inputs[0], node.op.first_channel)
+        elif isinstance(node.op, ops.Concat):
+            channel = 0
+            for value in node.inputs:
+                if value not in planar:
+                    inside.setdefault(value, Place(node.output, channel))
+                channel += value.shape.channels
+
+    def resolve(value: Value) -> Place:
+        channel = 0
+        while value in inside:
+            value, offset = inside[value]
+            channel += offset
+        return Place(value, channel)
+
+    return {value: resolve(value) for value in (graph.input, *(n.output for n in graph.nodes))}

@@ -1,0 +1,110 @@
+"""Turn kernels into self-contained object code.
+
+This runs as a process of its own, so that a program that uses darkpy neither imports Numba nor
+has its Numba settings changed. It answers pickled requests from stdin until that closes.
+Tested with Numba 0.68.
+"""
+
+import importlib
+import pickle
+import sys
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from darkpy.jit.emit import FLOAT, INT32, INT64
+from darkpy.jit.language import TARGET
+from darkpy.jit.target import Target
+
+_MATHS = "exp", "log", "pow", "atan", "sqrt", "floor", "ceil"
+C_LIBRARY = {"memcpy", "memmove", "memset", *_MATHS, *(name + "f" for name in _MATHS)}
+
+# Unrolling a loop whose sums already fill the registers only makes them spill.
+llvm.set_option("", "-unroll-runtime=false")
+llvm.set_option("", "-unroll-allow-partial=false")
+
+
+def numba_type(kind: Any) -> Any:
+    if isinstance(kind, str):
+        return types.int64 if kind == "int" else types.float32
+    return types.Array(getattr(types, kind.dtype), kind.ndim, "A")
+
+
+def entry_point(compiled: Any, kinds: list[Any]) -> ir.Module:
+    """`int entry(int64 *words)`, which calls the kernel and returns 1 if that raised.
+
+    A scalar is one word. An array is its address, its shape, then its strides in bytes.
+    """
+    context = compiled.target_context
+    module = context.create_module("entry")
+    entry = ir.Function(module, ir.FunctionType(INT32, [INT64.as_pointer()]), "entry")
+    builder = ir.IRBuilder(entry.append_basic_block())
+    words = (builder.load(builder.gep(entry.args[0], [INT64(at)])) for at in range(1 << 10))
+    arguments = []
+    for kind in kinds:
+        if kind == "int":
+            arguments.append(next(words))
+        elif kind == "float":
+            arguments.append(builder.bitcast(builder.trunc(next(words), INT32), FLOAT))
+        else:
+            array = context.make_array(numba_type(kind))(context, builder)
+            data = builder.inttoptr(next(words), array.data.type)
+            shape = [next(words) for _ in range(kind.ndim)]
+            strides = [next(words) for _ in range(kind.ndim)]
+            itemsize = np.dtype(kind.dtype).itemsize
+            if kind.contiguous:
+                strides[-1] = INT64(itemsize)
+            context.populate_array(
+                array, data=data, shape=shape, strides=strides, itemsize=itemsize, meminfo=None
+            )
+            arguments.append(array._getvalue())
+    callee = context.declare_function(module, compiled.fndesc)
+    signature = compiled.signature
+    status, _ = context.call_conv.call_function(
+        builder, callee, signature.return_type, signature.args, arguments
+    )
+    builder.ret(builder.zext(status.is_error, INT32))
+    return module
+
+
+def compile_kernel(module_name: str, name: str, variant: tuple[Any, ...], target: Target) -> Any:
+    """Return the kernel's argument kinds and its object code."""
+    kernel = getattr(importlib.import_module(module_name), name)
+    if variant:
+        kernel = kernel(*variant)
+    signature = tuple(map(numba_type, kernel.argument_kinds))
+    kernel.compile(signature)
+    compiled = kernel.overloads[signature]
+
+    module = llvm.parse_assembly(compiled.library.get_llvm_str())
+    module.link_in(llvm.parse_assembly(str(entry_point(compiled, kernel.argument_kinds))))
+    machine = llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, jit=True
+    )
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    for symbol in (*module.functions, *module.global_variables):
+        if not symbol.is_declaration and symbol.name != "entry":
+            symbol.linkage = "internal"
+    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2))
+    passes.getModulePassManager().run(module, passes)
+
+    needed = {s.name for s in (*module.functions, *module.global_variables) if s.is_declaration}
+    foreign = {symbol for symbol in needed - C_LIBRARY if not symbol.startswith("llvm.")}
+    if foreign:
+        raise RuntimeError(f"{name} needs {sorted(foreign)}, which cached code cannot call")
+    kinds = [kind if isinstance(kind, str) else list(kind) for kind in kernel.argument_kinds]
+    return kinds, machine.emit_object(module)
+
+
+def serve() -> None:
+    replies, sys.stdout = sys.stdout.buffer, sys.stderr
+    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+        pickle.dump(compile_kernel(*pickle.load(sys.stdin.buffer), TARGET), replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    serve()

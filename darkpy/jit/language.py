@@ -1,0 +1,67 @@
+"""What a kernel is written with: two decorators and the types of its arguments.
+
+A kernel is a Numba function that returns nothing and fills its caller's arrays. It cannot allocate,
+reshape or copy slices, because cached code runs without Numba's runtime. A function that returns a
+kernel is a family of variants.
+"""
+
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import numba
+import numpy as np
+from numba.extending import intrinsic as numba_intrinsic
+from numpy.typing import NDArray
+
+from darkpy.jit import target
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class ArrayKind(NamedTuple):
+    dtype: str
+    ndim: int
+    contiguous: bool = True  # along the last axis; the other axes may have any stride
+
+
+Floats1 = Annotated[NDArray[np.float32], ArrayKind("float32", 1)]
+Floats2 = Annotated[NDArray[np.float32], ArrayKind("float32", 2)]
+Floats3 = Annotated[NDArray[np.float32], ArrayKind("float32", 3)]
+Floats4 = Annotated[NDArray[np.float32], ArrayKind("float32", 4)]
+Floats5 = Annotated[NDArray[np.float32], ArrayKind("float32", 5)]
+Ints1 = Annotated[NDArray[np.int64], ArrayKind("int64", 1)]
+Ints2 = Annotated[NDArray[np.int64], ArrayKind("int64", 2)]
+Bytes3 = Annotated[NDArray[np.uint8], ArrayKind("uint8", 3)]
+
+TARGET = target.current()
+
+
+def inline(function: Function) -> Function:
+    """A Numba function for kernels to call."""
+    compiled: Function = numba.njit(
+        function,
+        forceinline=True,
+        error_model="numpy",
+        boundscheck=TARGET.checked,
+        no_cpython_wrapper=True,
+        no_cfunc_wrapper=True,
+        _nrt=False,
+    )
+    return compiled
+
+
+def kernel(function: Function) -> Function:
+    """An entry point. Annotate each argument as an array above, `int` (64 bits) or `float` (32)."""
+    compiled: Any = inline(function)
+    compiled.argument_kinds = [
+        kind.__name__ if kind in (int, float) else kind.__metadata__[0]
+        for name, kind in function.__annotations__.items()
+        if name != "return"
+    ]
+    return compiled  # type: ignore[no-any-return]
+
+
+def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """Numba's `intrinsic`, which sees constant arguments as literals."""
+    function: Callable[..., Any] = numba_intrinsic(prefer_literal=True)(definition)
+    return function

@@ -1,0 +1,238 @@
+"""A vector of LANES float32 values for kernels, with arithmetic, loads and stores.
+
+Vectors run along an array's last axis. Scalars in arithmetic are broadcast. `store` never writes
+past the end of that axis. `load` reads a whole vector, so an array whose last axis is not a whole
+number of vectors needs slack behind it, as the engine's buffers have.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin, models, register_model
+
+from darkpy.jit import emit
+from darkpy.jit.language import inline, intrinsic
+
+LANES = emit.LANES
+Vector = Any  # for annotations
+
+
+class RegisterType(types.Type):
+    def __init__(self, name: str, llvm_type: Any) -> None:
+        super().__init__(name)
+        self.llvm_type = llvm_type
+
+
+@register_model(RegisterType)
+class RegisterModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: RegisterType) -> None:
+        super().__init__(manager, kind, kind.llvm_type)
+
+
+vector = RegisterType("vector", emit.VECTOR)
+mask = RegisterType("mask", emit.MASK)
+
+
+def _lanewise(instruction: Callable[..., emit.Value]) -> Callable[..., emit.Value]:
+    """A code generator that broadcasts scalar arguments before it emits `instruction`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> emit.Value:
+        operands = [
+            value
+            if isinstance(kind, RegisterType)
+            else emit.splat(builder, context.cast(builder, value, kind, types.float32))
+            for kind, value in zip(signature.args, values, strict=True)
+        ]
+        return instruction(builder, *operands)
+
+    return generate
+
+
+def _define_operator(function: Any, result: RegisterType, instruction: Any) -> None:
+    # Typed and lowered directly: `overload` would compile a function for each operand pair.
+    @infer_global(function)
+    class Typing(AbstractTemplate):
+        def generic(self, operands: Any, keywords: Any) -> Any:
+            return result(*map(types.unliteral, operands)) if vector in operands else None
+
+    for operands in (vector, vector), (vector, types.Number), (types.Number, vector):
+        lower_builtin(function, *operands)(_lanewise(instruction))
+
+
+def _define_operators() -> None:
+    for name, opcode in ("add", "fadd"), ("sub", "fsub"), ("mul", "fmul"), ("truediv", "fdiv"):
+
+        def arithmetic(builder: Any, a: emit.Value, b: emit.Value, opcode: str = opcode) -> Any:
+            return getattr(builder, opcode)(a, b, flags=emit.FUSABLE)
+
+        _define_operator(getattr(operator, name), vector, arithmetic)
+        _define_operator(getattr(operator, "i" + name), vector, arithmetic)
+    for name, sign in ("lt", "<"), ("le", "<="), ("gt", ">"), ("ge", ">="):
+
+        def compare(builder: Any, a: emit.Value, b: emit.Value, sign: str = sign) -> Any:
+            return builder.fcmp_ordered(sign, a, b)
+
+        _define_operator(getattr(operator, name), mask, compare)
+
+
+_define_operators()
+
+
+@intrinsic
+def splat(typing: Any, x: Any) -> Any:
+    return vector(x), _lanewise(lambda builder, x: x)
+
+
+@intrinsic
+def where(typing: Any, condition: Any, a: Any, b: Any) -> Any:
+    return vector(mask, a, b), _lanewise(lambda builder, *operands: builder.select(*operands))
+
+
+@intrinsic
+def maximum(typing: Any, a: Any, b: Any) -> Any:
+    """Gives `b` where either is NaN, as does `minimum`."""
+    return vector(a, b), _lanewise(emit.maximum)
+
+
+@intrinsic
+def minimum(typing: Any, a: Any, b: Any) -> Any:
+    return vector(a, b), _lanewise(
+        lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b)
+    )
+
+
+@intrinsic
+def floor(typing: Any, x: Any) -> Any:
+    return vector(x), _lanewise(
+        lambda builder, x: emit.call(builder, f"llvm.floor.v{LANES}f32", emit.VECTOR, [x])
+    )
+
+
+@intrinsic
+def _low_bits_as_exponent(typing: Any, x: Any) -> Any:
+    def shift(builder: Any, x: emit.Value) -> emit.Value:
+        bits = builder.shl(builder.bitcast(x, emit.INT_VECTOR), emit.INT_VECTOR([23] * LANES))
+        return builder.bitcast(bits, emit.VECTOR)
+
+    return vector(x), _lanewise(shift)
+
+
+@inline
+def exp(x: Vector) -> Vector:
+    """e**x = 2**n * e**r, with n whole and |r| <= ln(2)/2, where a polynomial is good to 3e-7."""
+    x = minimum(87.0, maximum(-87.0, x))
+    rounder = 1.5 * 2**23 + 127  # adding it leaves n, with the exponent's bias, in the low bits
+    biased = x * 1.4426950409 + rounder
+    n = biased - rounder
+    r = x - n * 0.693359375 + n * 2.12194440e-4  # ln 2 in two parts
+    series = ((((r * (1 / 720) + 1 / 120) * r + 1 / 24) * r + 1 / 6) * r + 0.5) * r + 1.0
+    return (series * r + 1.0) * _low_bits_as_exponent(biased)
+
+
+def locate(context: Any, builder: Any, signature: Any, values: Any) -> tuple[emit.Array, list[Any]]:
+    """The array and the index tuple that an intrinsic takes as its first two arguments."""
+    index = [
+        context.cast(builder, value, kind, types.int64)
+        for kind, value in zip(
+            signature.args[1], cgutils.unpack_tuple(builder, values[1]), strict=True
+        )
+    ]
+    return emit.Array(context, builder, signature.args[0], values[0]), index
+
+
+@intrinsic
+def load(typing: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> emit.Value:
+        source, position = locate(context, builder, signature, values)
+        return source.load(*position)
+
+    return vector(array, index), generate
+
+
+@intrinsic
+def store(typing: Any, array: Any, index: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        destination, position = locate(context, builder, signature, values)
+        destination.store(values[2], *position)
+
+    return types.void(array, index, vector), generate
+
+
+@intrinsic
+def load_line(typing: Any, array: Any, index: Any, axis: Any, count: Any) -> Any:
+    """A tuple of `count` vectors from `index` onward along `axis`; both are constants."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> emit.Value:
+        source, start = locate(context, builder, signature, values)
+        line = [source.load(*at) for at in _along(builder, start, axis, count.literal_value)]
+        return context.make_tuple(builder, signature.return_type, line)
+
+    return types.UniTuple(vector, count.literal_value)(array, index, axis, count), generate
+
+
+@intrinsic
+def load_padded_line(typing: Any, array: Any, index: Any, axis: Any, count: Any) -> Any:
+    """As `load_line`, with zeros for positions before the start of `axis` or past its end."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> emit.Value:
+        source, start = locate(context, builder, signature, values)
+        zeros = cgutils.global_constant(builder, "zeros", emit.VECTOR(None))
+        line = []
+        for at in _along(builder, start, axis, count.literal_value):
+            position, size = at[axis.literal_value], source.shape[axis.literal_value]
+            inside = builder.icmp_unsigned("<", position, size)
+            with builder.if_then(inside):
+                source.address(*at)  # for its bounds check alone
+            address = builder.bitcast(source.address(*at, check=False), zeros.type)
+            line.append(emit.load(builder, builder.select(inside, address, zeros)))
+        return context.make_tuple(builder, signature.return_type, line)
+
+    return types.UniTuple(vector, count.literal_value)(array, index, axis, count), generate
+
+
+@intrinsic
+def store_line(typing: Any, array: Any, index: Any, axis: Any, line: Any) -> Any:
+    """Store a tuple of whole vectors from `index` onward along the constant `axis`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        destination, start = locate(context, builder, signature, values)
+        vectors = cgutils.unpack_tuple(builder, values[3])
+        for at, value in zip(_along(builder, start, axis, len(vectors)), vectors, strict=True):
+            destination.address(*at[:-1], builder.add(at[-1], emit.INT64(LANES - 1)))  # checks
+            emit.store(builder, destination.address(*at), value)
+
+    return types.void(array, index, axis, line), generate
+
+
+def _along(builder: Any, start: list[Any], axis: Any, count: int) -> list[list[Any]]:
+    along = axis.literal_value
+    return [
+        [*start[:along], builder.add(start[along], emit.INT64(step)), *start[along + 1 :]]
+        for step in range(count)
+    ]
+
+
+@intrinsic
+def stack_vectors(typing: Any, rows: Any, columns: Any) -> Any:
+    """An uninitialised [rows, columns, LANES] array on the stack; both sizes are constants."""
+    kind = types.Array(types.float32, 3, "C")
+    shape = rows.literal_value, columns.literal_value, LANES
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> emit.Value:
+        memory = cgutils.alloca_once(builder, emit.VECTOR, shape[0] * shape[1])
+        array = context.make_array(kind)(context, builder)
+        context.populate_array(
+            array,
+            data=builder.bitcast(memory, emit.FLOAT.as_pointer()),
+            shape=[emit.INT64(size) for size in shape],
+            strides=[emit.INT64(4 * size) for size in (shape[1] * LANES, LANES, 1)],
+            itemsize=4,
+            meminfo=None,
+        )
+        return array._getvalue()
+
+    return kind(rows, columns), generate

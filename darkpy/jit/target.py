@@ -1,0 +1,56 @@
+"""The processor that kernels are compiled for."""
+
+import functools
+import os
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from darkpy.errors import DarkpyError
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+    lanes: int  # float32 values in one vector register
+    registers: int
+    checked: bool  # every array access is bounds-checked
+
+    @property
+    def x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def panel_vectors(self) -> int:
+        """Width of the micro-kernel's widest tile, in vectors."""
+        return self.registers // 8
+
+
+# name: (LLVM's processor, the feature it needs, lanes, registers), best first
+X86_LEVELS = {
+    "avx512": ("x86-64-v4", "avx512vl", 16, 32),
+    "avx2": ("x86-64-v3", "avx2", 8, 16),
+    "baseline": ("x86-64", "sse2", 4, 16),
+}
+
+
+def current() -> Target:
+    """The host, unless DARKPY_TARGET names a lower x86 level."""
+    checked = os.environ.get("DARKPY_CHECK_BOUNDS", "0") != "0"
+    return _describe(os.environ.get("DARKPY_TARGET", ""), checked)
+
+
+@functools.cache
+def _describe(level: str, checked: bool) -> Target:
+    features = llvm.get_host_cpu_features()
+    triple = llvm.get_process_triple()
+    host = Target(triple, llvm.get_host_cpu_name(), features.flatten(), 4, 32, checked)
+    levels = {name: row for name, row in X86_LEVELS.items() if features.get(row[1])}
+    if level and level not in levels:
+        raise DarkpyError(f"DARKPY_TARGET={level}: this processor runs {list(levels)}")
+    if not levels:
+        return host
+    cpu, _, lanes, registers = levels[level or next(iter(levels))]
+    host = host._replace(lanes=lanes, registers=registers)
+    return host._replace(cpu=cpu, features="") if level else host

@@ -1,0 +1,1 @@
+"""Heads turn the graph's outputs into results, and truth into the gradient of those outputs."""

@@ -1,0 +1,76 @@
+"""What every head offers. Maps are [height, width, channels], with images before them in a batch."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from darkpy.formats.cfg import Section
+from darkpy.graph.ops import Array
+
+
+class Candidates(NamedTuple):
+    """One row for each box and class that scores above the threshold."""
+
+    boxes: Array  # centre and size, in fractions of what the network saw
+    scores: Array
+    classes: NDArray[np.int64]
+
+    @staticmethod
+    def above(threshold: float, boxes: Array, scores: Array) -> "Candidates":
+        """`scores` is [boxes, classes]."""
+        rows, classes = np.divmod(np.flatnonzero(scores > threshold), scores.shape[1])
+        return Candidates(boxes[rows].astype(np.float32, copy=False), scores[rows, classes], classes)
+
+
+class Loss(ABC):
+    """A loss against targets of the output's own shape."""
+
+    @abstractmethod
+    def loss(self, delta: Array, output: Array, truth: Array) -> float:
+        """Fill `delta` with the negative gradient, and return the cost summed over the batch."""
+
+
+class DetectionHead(ABC):
+    nms_exponent = 0.0  # see `vision.boxes.suppress`
+    most_boxes = 200
+
+    def __init__(self, section: Section, classes: int) -> None:
+        self.section = section
+        self.classes = section.integer("classes", classes, 1, 1 << 20)
+        # Augmentation, for which training follows the last head.
+        self.jitter = section.number("jitter", 0.2, 0, 0.4999)
+        self.resize = section.positive("resize", 1)
+        self.multi_scale = 0.0
+
+    def initialise(self, biases: Array) -> None:  # noqa: B027
+        """Set the first biases of the layer that feeds this head."""
+
+    @abstractmethod
+    def decode(self, raw: Array, threshold: float) -> Candidates: ...
+
+    @abstractmethod
+    def loss(self, delta: Array, raw: Array, truths: list[Array], seen: int) -> float:
+        """As `Loss.loss`. Each image's truth is [objects, 5]: centre, size and class."""
+
+
+def sigmoid(x: Array) -> Array:
+    result: Array = 1 / (1 + np.exp(np.minimum(-x, 80)))
+    return result
+
+
+def softmax(x: Array) -> Array:
+    powers = np.exp(x - x.max(-1, keepdims=True))
+    result: Array = powers / powers.sum(-1, keepdims=True)
+    return result
+
+
+def squares(x: Array) -> float:
+    with np.errstate(over="ignore"):  # the trainer reports a run that diverges
+        return float(np.square(x).sum())
+
+
+def loss_scales(section: Section) -> list[float]:
+    """The weights of the four terms in the [detection] and [region] losses."""
+    return [section.number(f"{term}_scale", 1) for term in ("coord", "object", "noobject", "class")]

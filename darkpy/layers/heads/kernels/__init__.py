@@ -1,0 +1,1 @@
+"""The detection losses, for one image. A delta is a negative gradient."""

@@ -1,0 +1,182 @@
+"""The [yolo] loss, as AlexeyAB's forward_yolo_layer computes it."""
+
+import math
+
+from darkpy.jit.language import Floats1, Floats2, Floats4, Ints1, inline, kernel
+from darkpy.layers.heads.kernels.common import best_truth, cell_of, centred, sigmoid
+from darkpy.layers.heads.kernels.options import GIOU, IOU, MSE, YoloOptions
+from darkpy.layers.heads.kernels.overlap import measure, overlap_deltas
+from darkpy.vision.kernels.boxes import Box, box_at, iou
+
+Cell = tuple[int, int, int, int]  # x, y, and the grid's width and height
+LIKELY_CLASS = 0.25
+
+
+@inline
+def _probability(value: float, options: YoloOptions) -> float:
+    return value + 0.0 if options.activated else sigmoid(value)
+
+
+@inline
+def _encoded(slot: Floats1, options: YoloOptions) -> Box:
+    """The offsets within the cell, and the sizes as the loss compares them."""
+    scale = options.scale_x_y
+    x = _probability(slot[0], options) * scale - (scale - 1) / 2
+    y = _probability(slot[1], options) * scale - (scale - 1) / 2
+    if options.new_coords:
+        return x, y, _probability(slot[2], options), _probability(slot[3], options)
+    return x, y, slot[2] + 0.0, slot[3] + 0.0
+
+
+@inline
+def _decoded(code: Box, cell: Cell, anchor: Floats1, options: YoloOptions) -> Box:
+    width = 4 * code[2] * code[2] if options.new_coords else math.exp(code[2])
+    height = 4 * code[3] * code[3] if options.new_coords else math.exp(code[3])
+    return (cell[0] + code[0]) / cell[2], (cell[1] + code[1]) / cell[3], width * anchor[0], height * anchor[1]
+
+
+@inline
+def _pull_box(
+    delta: Floats1, slot: Floats1, truth: Box, cell: Cell, anchor: Floats1, weight: float, options: YoloOptions
+) -> float:
+    """Returns how far the prediction's overlap with the truth is from 1."""
+    code = _encoded(slot, options)
+    box = _decoded(code, cell, anchor, options)
+    pull = overlap_deltas(box, truth, options.iou_loss)
+    for i in range(4):
+        if options.iou_loss == MSE:
+            if i < 2:
+                target = truth[i] * cell[2 + i] - cell[i]
+            else:
+                ratio = truth[i] / anchor[i - 2]
+                target = math.sqrt(ratio / 4) if options.new_coords else math.log(ratio)
+            step = (target - code[i]) * (2 - truth[2] * truth[3]) * options.iou_normalizer * weight
+        else:
+            step = pull[i] * options.iou_normalizer * weight
+            step *= math.exp(code[i]) if i >= 2 and not options.new_coords else 1.0
+            step = min(max(step, -options.max_delta), options.max_delta) if abs(step) < 3e38 else 0.0
+        delta[i] = step if options.pjreddie else delta[i] + step
+    return 1 - measure(box, truth, GIOU if options.iou_loss == GIOU else IOU)
+
+
+@inline
+def _pull_classes(delta: Floats1, slot: Floats1, label: int, weight: float, options: YoloOptions) -> None:
+    own, smoothing = 5 + label, options.label_smooth_eps
+    q = _probability(slot[own], options)
+    if delta[own] != 0:  # the slot already stands for another truth
+        delta[own] = (1 - smoothing / 2 - q) * weight
+    elif options.focal_loss:
+        focus = -0.5 * (1 - q) * (2 * q * math.log(q + 1e-15) + q - 1)
+        for i in range(5, len(slot)):
+            delta[i] = ((i == own) - _probability(slot[i], options)) * focus
+    else:
+        for i in range(5, len(slot)):
+            delta[i] = (i == own) * (1 - smoothing) + smoothing / 2 - _probability(slot[i], options)
+        delta[own] *= weight * options.cls_normalizer
+
+
+@inline
+def _has_likely_class(slot: Floats1, options: YoloOptions) -> bool:
+    peak = slot[5]
+    for i in range(6, len(slot)):
+        peak = max(peak, slot[i])
+    return _probability(peak, options) > LIKELY_CLASS
+
+
+@inline
+def _judge_slot(
+    delta: Floats1, slot: Floats1, truths: Floats2, cell: Cell, anchor: Floats1,
+    class_weights: Floats1, options: YoloOptions,
+) -> None:  # fmt: skip
+    """Push objectness down, unless the predicted box already covers a truth."""
+    objectness = _probability(slot[4], options)
+    overlap, row = best_truth(_decoded(_encoded(slot, options), cell, anchor, options), truths)
+    wanted = 0.0
+    if overlap > options.ignore_thresh and (options.pjreddie or _has_likely_class(slot, options)):
+        wanted = overlap if options.objectness_smooth else objectness
+    if overlap > options.truth_thresh:
+        label = int(truths[row, 4])
+        wanted = overlap * overlap if options.objectness_smooth else 1.0
+        _pull_classes(delta, slot, label, class_weights[label], options)
+        if options.objectness_smooth:
+            delta[5 + label] = class_weights[label] * (wanted - _probability(slot[5 + label], options))
+        _pull_box(delta, slot, box_at(truths, row), cell, anchor, class_weights[label], options)
+    delta[4] = options.obj_normalizer * (wanted - objectness)
+
+
+@inline
+def _assign_truth(
+    delta: Floats4, totals: Floats1, raw: Floats4, truth: Box, label: int, anchors: Floats2,
+    mask: Ints1, weight: float, options: YoloOptions,
+) -> None:  # fmt: skip
+    """The best anchor of all the heads' takes the truth, then any other above iou_thresh."""
+    shape = centred(truth[2], truth[3])
+    best, best_overlap = 0, 0.0
+    for anchor in range(len(anchors)):
+        overlap = iou(centred(anchors[anchor, 0], anchors[anchor, 1]), shape)
+        if overlap > best_overlap:
+            best, best_overlap = anchor, overlap
+    x, y = cell_of(truth[0], raw.shape[1]), cell_of(truth[1], raw.shape[0])
+    for index in range(len(mask)):
+        size, slot, slot_delta = anchors[mask[index]], raw[y, x, index], delta[y, x, index]
+        similar = measure(centred(size[0], size[1]), shape, options.iou_thresh_kind) > options.iou_thresh
+        if mask[index] == best or (similar and options.iou_thresh < 1):
+            cell = x, y, raw.shape[1], raw.shape[0]
+            totals[2] += _pull_box(slot_delta, slot, truth, cell, size, weight, options)
+            totals[3] += 1
+            if slot_delta[4] == 0 or not options.objectness_smooth:
+                slot_delta[4] = weight * options.obj_normalizer * (1 - _probability(slot[4], options))
+            _pull_classes(slot_delta, slot, label, weight, options)
+
+
+@inline
+def _close_slot(delta: Floats1, options: YoloOptions) -> tuple[float, float]:
+    """Share the box delta among the slot's classes; return the squares of it and of the rest."""
+    box, rest = 0.0, delta[4] * delta[4] + 0.0
+    if delta[0] == 0 and delta[2] == 0 and delta[5] == 0 and delta[-1] == 0 and delta[4] <= 0:
+        return box, rest  # no truth was assigned
+    positives = 0
+    for i in range(5, len(delta)):
+        positives += delta[i] > 0
+        rest += delta[i] * delta[i]
+    for i in range(4):
+        if positives and options.iou_thresh < 1:
+            delta[i] /= positives
+        box += delta[i] * delta[i]
+    return box, rest
+
+
+@kernel
+def yolo_loss(
+    delta: Floats4,
+    totals: Floats1,  # adds up: squared box deltas, other squared deltas, misfit, assignments
+    raw: Floats4,  # [height, width, len(mask), 5 + classes]
+    truths: Floats2,
+    anchors: Floats2,  # of all heads, in image fractions
+    mask: Ints1,
+    class_weights: Floats1,
+    o: Floats1,  # a `YoloOptions`
+) -> None:
+    options = YoloOptions(
+        o[0], o[1], o[2], o[3], o[4], o[5], o[6], o[7], o[8], o[9], o[10], o[11], o[12], o[13], o[14], o[15]
+    )  # fmt: skip
+    height, width, count, channels = raw.shape
+    for y in range(height):
+        for x in range(width):
+            for index in range(count):
+                slot_delta, anchor = delta[y, x, index], anchors[mask[index]]
+                for i in range(channels):
+                    slot_delta[i] = 0
+                cell = x, y, width, height
+                _judge_slot(slot_delta, raw[y, x, index], truths, cell, anchor, class_weights, options)
+    for row in range(len(truths)):
+        label = int(truths[row, 4])
+        _assign_truth(delta, totals, raw, box_at(truths, row), label, anchors, mask, class_weights[label], options)
+    box_squares = other_squares = 0.0
+    for y in range(height):
+        for x in range(width):
+            for index in range(count):
+                box, rest = _close_slot(delta[y, x, index], options)
+                box_squares, other_squares = box_squares + box, other_squares + rest
+    totals[0] += box_squares
+    totals[1] += other_squares

@@ -1,0 +1,48 @@
+"""The [region] head of YOLOv2."""
+
+import numpy as np
+
+from darkpy.formats.cfg import Section
+from darkpy.graph.graph import Value
+from darkpy.graph.ops import Array
+from darkpy.jit.cache import Kernel
+from darkpy.layers.builder import Builder
+from darkpy.layers.heads.anchored import LARGEST_EXPONENT, AnchoredHead, logit_below
+from darkpy.layers.heads.base import Candidates, loss_scales, sigmoid, softmax, squares
+
+REGION_LOSS = Kernel("darkpy.layers.heads.kernels.region", "region_loss")
+PRIOR_IMAGES = 12800  # until this many are seen, every box is pulled toward its anchor
+
+
+def build(section: Section, net: Builder) -> tuple[Value, "Region"]:
+    return net.previous(section), Region(section, net)
+
+
+class Region(AnchoredHead):
+    def __init__(self, section: Section, net: Builder) -> None:
+        super().__init__(section, net, pjreddie_most=30)
+        section.integer("coords", 4, 4, 4)
+        section.refuse("background", "classfix")
+        net.refuse_training(section, "focal_loss")
+        self.require_channels(net, len(self.anchors))
+        self.anchors /= np.array(net.previous(section).shape[:0:-1], np.float32)  # given in cells
+        self.class_function = softmax if section.flag("softmax") else sigmoid
+        self.flags = [section.flag(key) for key in ("softmax", "bias_match", "rescore")]
+        self.scales = section.number("thresh", 0.5), *loss_scales(section)
+
+    def decode(self, raw: Array, threshold: float) -> Candidates:
+        slots, cells, anchor = self.likely(raw, logit_below(threshold))
+        centres = (cells + sigmoid(slots[:, :2])) / raw.shape[1::-1]
+        sizes = np.exp(np.minimum(slots[:, 2:4], LARGEST_EXPONENT)) * self.anchors[anchor]
+        scores = sigmoid(slots[:, 4:5]) * self.class_function(slots[:, 5:])
+        return Candidates.above(threshold, np.concatenate([centres, sizes], axis=1), scores)
+
+    def loss(self, delta: Array, raw: Array, truths: list[Array], seen: int) -> float:
+        delta.fill(0)
+        deltas, slots = self.slots(delta), self.slots(raw)
+        for image_delta, image, truth in zip(deltas, slots, truths, strict=True):
+            REGION_LOSS(image_delta, image, truth, self.anchors, seen < PRIOR_IMAGES, *self.flags, *self.scales)
+        cost = squares(delta)
+        squashed = sigmoid(slots[..., [0, 1, 4]])
+        deltas[..., [0, 1, 4]] *= squashed * (1 - squashed)
+        return cost

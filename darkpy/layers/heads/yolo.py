@@ -1,0 +1,83 @@
+"""The [yolo] head of YOLOv3 and later."""
+
+import numpy as np
+
+from darkpy.formats.cfg import Section
+from darkpy.graph.graph import Value
+from darkpy.graph.ops import Array
+from darkpy.jit.cache import Kernel
+from darkpy.layers.builder import Builder
+from darkpy.layers.heads.anchored import LARGEST_EXPONENT, AnchoredHead, logit_below
+from darkpy.layers.heads.base import Candidates, sigmoid
+from darkpy.layers.heads.kernels.options import BOX_LOSSES, MSE, YoloOptions
+
+YOLO_LOSS = Kernel("darkpy.layers.heads.kernels.yolo", "yolo_loss")
+
+
+def build(section: Section, net: Builder) -> tuple[Value, "Yolo"]:
+    return net.previous(section), Yolo(section, net)
+
+
+class Yolo(AnchoredHead):
+    def __init__(self, section: Section, net: Builder) -> None:
+        super().__init__(section, net, pjreddie_most=90)
+        mask = section.integers("mask", 0, len(self.anchors) - 1) or range(len(self.anchors))
+        self.mask = np.array(mask, np.int64)
+        self.require_channels(net, len(self.mask))
+        # Anchors are in input pixels, and stay so when the network is resized.
+        self.anchors /= np.array(net.input.shape[:0:-1], np.float32)
+        new_coords = section.flag("new_coords")
+        # With new_coords the layer before applies the sigmoid, except in cfgs from late 2020.
+        before = net.layers[-1] if net.layers else None
+        linear = before and before.kind == "convolutional" and before.section.text("activation") == "linear"
+        self.options = YoloOptions(
+            pjreddie=net.pjreddie,
+            new_coords=new_coords,
+            activated=new_coords and not linear,
+            scale_x_y=section.positive("scale_x_y", 1),
+            ignore_thresh=section.number("ignore_thresh", 0.5),
+            truth_thresh=section.number("truth_thresh", 1),
+            iou_thresh=section.number("iou_thresh", 1),
+            iou_thresh_kind=BOX_LOSSES.index(section.choice("iou_thresh_kind", "iou", BOX_LOSSES)),
+            iou_loss=BOX_LOSSES.index(section.choice("iou_loss", "mse", BOX_LOSSES)),
+            iou_normalizer=section.number("iou_normalizer", 1 if net.pjreddie else 0.75),
+            obj_normalizer=section.number("obj_normalizer", 1),
+            cls_normalizer=section.number("cls_normalizer", 1),
+            max_delta=section.positive("max_delta", 3e38),
+            objectness_smooth=section.flag("objectness_smooth"),
+            label_smooth_eps=section.number("label_smooth_eps", 0, 0, 1),
+            focal_loss=section.flag("focal_loss"),
+        )
+        self.delta_normalizer = section.number("delta_normalizer", 1)
+        self.show_details = section.flag("show_details", True)
+        self.class_weights = np.ones(self.classes, np.float32)
+        if counts := section.integers("counters_per_class"):
+            if len(counts) != self.classes:
+                raise section.error("counters_per_class", f"needs {self.classes} counts, one for each class")
+            self.class_weights[:] = np.minimum(max(*counts, 1) / np.maximum(counts, 1), self.options.max_delta)
+        else:  # Darknet applies cls_normalizer only together with the counts
+            self.options = self.options._replace(cls_normalizer=1)
+        exponents = {"default": 0, "cornersnms": 0, "greedynms": 0.6, "diounms": section.positive("beta_nms", 0.6)}
+        self.nms_exponent = exponents[section.choice("nms_kind", "default", exponents)]
+
+    def decode(self, raw: Array, threshold: float) -> Candidates:
+        options = self.options
+        slots, cells, anchor = self.likely(raw, threshold if options.activated else logit_below(threshold))
+        values = slots if options.activated else sigmoid(slots)
+        offsets = values[:, :2] * options.scale_x_y - (options.scale_x_y - 1) / 2
+        growth = 4 * values[:, 2:4] ** 2 if options.new_coords else np.exp(np.minimum(slots[:, 2:4], LARGEST_EXPONENT))
+        boxes = np.concatenate([(cells + offsets) / raw.shape[1::-1], growth * self.anchors[self.mask[anchor]]], axis=1)
+        return Candidates.above(threshold, boxes, values[:, 4:5] * values[:, 5:])
+
+    def loss(self, delta: Array, raw: Array, truths: list[Array], seen: int) -> float:
+        totals = np.zeros(4, np.float32)
+        options = np.array(self.options, np.float32)
+        for image_delta, image, truth in zip(self.slots(delta), self.slots(raw), truths, strict=True):
+            YOLO_LOSS(image_delta, totals, image, truth, self.anchors, self.mask, self.class_weights, options)
+        if self.delta_normalizer != 1:
+            delta *= self.delta_normalizer
+        box_squares, other_squares, misfit, assigned = totals.tolist()
+        if self.options.iou_loss == MSE or not self.show_details:
+            return box_squares + other_squares
+        box_cost = self.options.iou_normalizer * misfit / max(assigned, 1)
+        return box_cost + self.options.obj_normalizer * other_squares

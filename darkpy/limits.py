@@ -1,0 +1,35 @@
+"""The sizes past which input is refused. docs/formats.md lists them for users."""
+
+from darkpy.errors import LimitError
+
+CFG_BYTES = 1 << 20
+LABEL_BYTES = 16 << 20
+LIST_BYTES = 512 << 20
+LAYERS = 4096
+WINDOW_SIDE = 255  # of a kernel or pooling window; also bounds stride, padding and dilation
+NETWORK_BYTES = 16 << 30  # the parameters, and every layer's output for one image
+IMAGE_PIXELS = 80_000_000
+BATCH = 1 << 16
+THREADS = 256
+
+
+def describe_bytes(count: float) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} {unit}" if unit == "bytes" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:,.1f} TiB"
+
+
+def require_memory(needed: int, remedy: str) -> None:
+    """Refuse an allocation that this machine cannot hold, before the system kills the process."""
+    if needed < 1 << 29:
+        return
+    import psutil  # slow to import, and small networks never need it
+
+    available = psutil.virtual_memory().available
+    if needed > available:
+        raise LimitError(
+            f"this needs {describe_bytes(needed)} of memory and {describe_bytes(available)} "
+            f"is available; {remedy}"
+        )

@@ -1,0 +1,242 @@
+"""A network with its weights, ready to run."""
+
+import logging
+import os
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, overload
+
+import numpy as np
+
+from darkpy import limits
+from darkpy.backends.cpu.inference import Inference
+from darkpy.errors import DarkpyError, DataError
+from darkpy.formats.data import DataFile, read_names
+from darkpy.formats.files import PathLike
+from darkpy.graph.ops import Array, Arrays
+from darkpy.jit.machine import usable_cores
+from darkpy.layers.heads.base import Candidates
+from darkpy.layers.heads.detection import Detection
+from darkpy.layers.network import Network
+from darkpy.vision import boxes, resize
+from darkpy.vision.detections import Detections
+from darkpy.vision.images import ImageLike, read_image
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Size = tuple[int, int] | int | str
+Names = str | os.PathLike[str] | DataFile | Iterable[str]
+NO_MODEL = (
+    "no model was given, and darkpy bundles none: name a .cfg and a .weights file, as in "
+    "`darkpy detect photo.jpg yolov4-tiny.cfg yolov4-tiny.weights` or `darkpy.load(cfg, weights)`; "
+    "`darkpy demo` trains a small one"
+)
+
+log = logging.getLogger("darkpy")
+
+
+class Prediction(NamedTuple):
+    class_id: int
+    name: str
+    confidence: float
+
+
+class Model:
+    """Made by `darkpy.load`. Several threads may use one at once."""
+
+    def __init__(self, network: Network, arrays: Arrays, names: Sequence[str] | None, threads: int) -> None:
+        """Uses up `arrays`."""
+        self.network, self.threads = network, threads
+        self.names = list(names or map(str, range(network.classes if network.classes < 1 << 20 else 0)))
+        self.engine = Inference(network.graph, arrays, threads)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The input's (width, height)."""
+        return self.network.size
+
+    def forward(self, x: Array) -> list[Array]:
+        """The tensor that feeds each detection head, else the network's output. All are NCHW."""
+        shape = self.network.graph.input.shape
+        x = np.asarray(x)
+        if x.shape[1:] != shape or x.dtype.kind != "f":
+            raise DarkpyError(
+                f"forward takes floats shaped [images, {', '.join(map(str, shape))}], not "
+                f"{x.dtype} {list(x.shape)}; load the model with size= for another width or height"
+            )
+        return self.engine.forward(np.require(x, np.float32, ["C", "A"]))
+
+    @overload
+    def detect(
+        self, image: ImageLike, thresh: float = ..., nms: float = ..., letterbox: bool | None = ..., bgr: bool = ...
+    ) -> Detections: ...
+
+    @overload
+    def detect(
+        self, image: list[Any] | tuple[Any, ...], thresh: float = ..., nms: float = ..., letterbox: bool | None = ..., bgr: bool = ...
+    ) -> list[Detections]: ...
+
+    def detect(
+        self, image: Any, thresh: float = 0.25, nms: float = 0.45, letterbox: bool | None = None, bgr: bool = False
+    ) -> Detections | list[Detections]:
+        """Find objects in a path, a Pillow image or a uint8 array; a list gives a list.
+
+        `letterbox=None` follows the cfg. `bgr` is for arrays that come from OpenCV.
+        """
+        self.require_detector(thresh, nms)
+        return self._one_or_many(
+            lambda one, threads: self.detect_one(self.read(one, bgr), thresh, nms, letterbox, threads), image
+        )
+
+    def classify(self, image: Any, top: int = 5, letterbox: bool | None = None, bgr: bool = False) -> Any:
+        """The `top` likeliest classes as a list of `Prediction`, best first; a list gives a list."""
+        self.require_classifier(top)
+        return self._one_or_many(
+            lambda one, threads: self.classify_one(self.read(one, bgr), top, letterbox, threads), image
+        )
+
+    def require_detector(self, thresh: float, nms: float) -> None:
+        if not self.network.heads:
+            raise DarkpyError(f"{self.network.path} has no detection head; use classify")
+        if not (0 <= thresh <= 1 and 0 <= nms <= 1):
+            raise DarkpyError(f"thresh and nms are fractions from 0 to 1, not {thresh} and {nms}")
+
+    def require_classifier(self, top: int) -> None:
+        if self.network.heads or len(self.names) != self.network.classes:
+            raise DarkpyError(f"{self.network.path} is not a classifier; use detect or forward")
+        if top < 1:
+            raise DarkpyError(f"top must be at least 1, not {top}")
+
+    def read(self, image: ImageLike, bgr: bool = False) -> np.ndarray:
+        return read_image(image, self.network.graph.input.shape.channels, bgr)
+
+    def detect_one(
+        self, pixels: np.ndarray, thresh: float, nms: float, letterbox: bool | None, threads: int
+    ) -> Detections:
+        network = self.network
+        if letterbox is None:  # pjreddie letterboxes for every head but YOLOv1's
+            older = network.lineage == "pjreddie" and not isinstance(network.heads[-1], Detection)
+            letterbox = network.letterbox or older
+        x = np.empty((1, *network.graph.input.shape), np.float32)
+        frame = (resize.letterbox if letterbox else resize.stretch)(x[0], pixels)
+        with self.engine.run(x, threads) as outputs:
+            parts = [head.decode(raw[0], thresh) for head, raw in zip(network.heads, outputs, strict=True)]
+        found = Candidates(*map(np.concatenate, zip(*parts, strict=True)))
+        relative = found.boxes
+        if network.crop or letterbox:
+            relative = frame.inverse().outward(network.window.outward(relative))
+        kept = boxes.suppress(relative, found.scores, found.classes, nms, network.heads[-1].nms_exponent)
+        size = pixels.shape[1], pixels.shape[0]
+        return Detections(relative[kept], found.scores[kept], found.classes[kept], size, self.names)
+
+    def classify_one(self, pixels: np.ndarray, top: int, letterbox: bool | None, threads: int) -> list[Prediction]:
+        network = self.network
+        x = np.empty((1, *network.graph.input.shape), np.float32)
+        if letterbox is None and not (network.letterbox or network.lineage == "pjreddie"):
+            resize.centre_crop(x[0], pixels)
+        else:
+            (resize.stretch if letterbox is False else resize.letterbox)(x[0], pixels)
+        with self.engine.run(x, threads) as (output,):
+            scores = output[0].transpose(2, 0, 1).flatten()
+        best = np.argsort(-scores, kind="stable")[:top].tolist()
+        return [Prediction(number, self.names[number], float(scores[number])) for number in best]
+
+    def each(self, work: Callable[[Item, int], Result], items: Sequence[Item]) -> Iterator[Result]:
+        """`work(item, threads)` for each item, in order.
+
+        Given enough items, each thread takes whole ones, so that decoding runs in parallel too.
+        """
+        if len(items) < 2 * self.threads or self.threads == 1:
+            yield from (work(item, self.threads) for item in items)
+            return
+        from concurrent.futures import Future, ThreadPoolExecutor
+
+        pool = ThreadPoolExecutor(self.threads, "darkpy")
+        pending: deque[Future[Result]] = deque()
+        try:
+            for item in items:
+                pending.append(pool.submit(work, item, 1))
+                if len(pending) > 8 * self.threads:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _one_or_many(self, work: Callable[[Any, int], Result], image: Any) -> Result | list[Result]:
+        return list(self.each(work, image)) if isinstance(image, list | tuple) else work(image, self.threads)
+
+
+def load(
+    cfg: PathLike | None = None,
+    weights: PathLike | None = None,
+    names: Names | None = None,
+    size: Size | None = None,
+    threads: int | None = None,
+    device: str = "auto",
+    lineage: str | None = None,
+) -> Model:
+    """Load a Darknet model. Without `weights` it is freshly initialised.
+
+    `names` is a names file, a .data file or a list. `size` is (width, height), or one number for both.
+    """
+    if cfg is None:
+        raise DarkpyError(NO_MODEL)
+    thread_count = choose_threads(threads, device)
+    network = Network.read(Path(cfg), None, lineage)
+    if size is not None:
+        wanted = parse_size(size)
+        network = network.resized(wanted) if weights else Network(network.sections, wanted, lineage)
+    weights_path = None if weights is None else Path(weights)
+    class_names = find_names(network, names, weights_path)
+    return Model(network, network.load_arrays(weights_path), class_names, thread_count)
+
+
+def choose_threads(threads: int | None, device: str) -> int:
+    if device not in ("auto", "cpu"):
+        raise DarkpyError(f"device {device!r} is not available: darkpy runs on the CPU; use auto or cpu")
+    if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= limits.THREADS):
+        raise DarkpyError(f"threads must be from 1 to {limits.THREADS}, not {threads}")
+    return int(threads or min(usable_cores(), limits.THREADS))
+
+
+def parse_size(size: Size) -> tuple[int, int]:
+    text = "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size)
+    match = re.fullmatch(r"([1-9]\d{0,8})(?:x([1-9]\d{0,8}))?", text, re.IGNORECASE | re.ASCII)
+    if not match:
+        raise DarkpyError(f"a size is a width and a height, such as 416x416, not {size!r}")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def find_names(network: Network, given: Names | None, weights: Path | None) -> list[str] | None:
+    """The given names, else those of a lone .names file beside the model that has the right count."""
+    if isinstance(given, str | os.PathLike):
+        path = Path(given)
+        if path.suffix.lower() != ".data":
+            return fit_names(network, path, read_names(path))
+        given = DataFile(path)
+    if isinstance(given, DataFile):
+        if found := given.names():
+            return fit_names(network, *found)
+    elif given is not None:
+        return fit_names(network, "names", [str(name) for name in given])
+    for folder in (path.parent for path in (weights, network.path) if path):
+        beside = list(folder.glob("*.[nN][aA][mM][eE][sS]"))
+        if len(beside) == 1:
+            try:
+                names = read_names(beside[0])
+            except DarkpyError as problem:
+                log.warning("%s", problem)
+                continue
+            if len(names) == network.classes:
+                return names
+    return None
+
+
+def fit_names(network: Network, source: Path | str, names: list[str]) -> list[str]:
+    """A classifier may use the start of a longer list, as Darknet's ImageNet models do."""
+    if len(names) < network.classes or (len(names) > network.classes and network.heads):
+        raise DataError(f"{source}: {len(names)} names, but {network.path} has {network.classes} classes")
+    return names[: network.classes]

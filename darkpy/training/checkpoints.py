@@ -1,0 +1,95 @@
+"""A run's files: weights that Darknet loads, and the state that `--resume` needs."""
+
+import itertools
+import json
+import logging
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from darkpy.errors import TrainingError, WeightsError
+from darkpy.formats.files import reason, replacing
+from darkpy.graph.ops import Arrays, Parameter
+from darkpy.layers.network import Network
+from darkpy.training.schedule import Budget
+
+STATE_VERSION = 1
+
+log = logging.getLogger("darkpy")
+
+
+class Position(NamedTuple):
+    """How far a run has come. Its random numbers all follow from `seed` and `iteration`."""
+
+    seed: int
+    budget: Budget
+    iteration: int = 0
+    elapsed: float = 0.0
+    loss: float | None = None  # a moving average
+    best: float | None = None
+
+
+class State(NamedTuple):
+    position: Position
+    arrays: Arrays
+    moments: list[Arrays]  # SGD's velocity, or Adam's two averages
+
+
+class RunFiles:
+    def __init__(self, folder: Path, stem: str) -> None:
+        self.folder, self.stem = folder, stem
+        self.last, self.best, self.final = (folder / f"{stem}_{k}.weights" for k in ("last", "best", "final"))
+        self.state = folder / f"{stem}_last.state"
+
+    def prepare(self, fresh: bool) -> None:
+        """Make sure the folder can be written; for a fresh run, move an earlier one's files aside."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.folder).close()
+            earlier = [path for path in (self.state, self.last, self.best, self.final) if path.exists()]
+            if fresh and earlier:
+                names = (self.folder / f"{self.stem}_run{number}" for number in itertools.count(1))
+                aside = next(name for name in names if not name.exists())
+                aside.mkdir()
+                for path in earlier:
+                    path.rename(aside / path.name)
+                log.warning("Moved an earlier run's files to %s", aside)
+        except OSError as problem:
+            raise TrainingError(f"{self.folder}: cannot write here: {reason(problem)}; use --out") from None
+
+    def save_state(self, state: State) -> None:
+        """An .npz archive. It holds the weights too, so that one rename replaces everything."""
+        position = state.position._asdict() | {"version": STATE_VERSION, "moments": len(state.moments)}
+        members = {
+            _member(group, parameter): array
+            for group, arrays in enumerate([state.arrays, *state.moments])
+            for parameter, array in arrays.items()
+        }
+        with replacing(self.state) as file:
+            np.savez(file, allow_pickle=False, position=json.dumps(position), **members)
+
+    def load_state(self, network: Network, moments: int) -> State:
+        if not self.state.is_file():
+            raise TrainingError(f"{self.state}: no run to resume; check --out, or leave out --resume")
+        misfit = WeightsError(f"{self.state}: its layers or optimiser differ from those of {network.path}")
+        parameters = [entry.parameter for entry in network.stored]
+        try:
+            with np.load(self.state) as archive:
+                position = json.loads(str(archive["position"]))
+                members = {name: archive[name] for name in archive.files if name != "position"}
+                version, stored_moments = position.pop("version"), position.pop("moments", None)
+        except Exception as problem:  # zipfile, NumPy and json each have their own kinds
+            raise WeightsError(f"{self.state}: damaged ({reason(problem)}); train from {self.last} instead") from None
+        if version != STATE_VERSION:
+            raise WeightsError(f"{self.state}: written by a newer darkpy; upgrade to resume it")
+        wanted = {_member(group, p): p.shape for group in range(1 + moments) for p in parameters}
+        if stored_moments != moments or wanted != {name: array.shape for name, array in members.items()}:
+            raise misfit
+        arrays, *rest = ({p: members[_member(group, p)] for p in parameters} for group in range(1 + moments))
+        return State(Position(**position | {"budget": Budget(*position["budget"])}), arrays, rest)
+
+
+def _member(group: int, parameter: Parameter) -> str:
+    return f"{'moment' + str(group) if group else 'value'}.{parameter.layer}.{parameter.role}"

@@ -1,0 +1,108 @@
+"""Make mini-batches on threads, ahead of the engine."""
+
+import functools
+import math
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from darkpy.graph.ops import Array
+from darkpy.jit import cache
+from darkpy.jit.memory import allocate
+from darkpy.layers.network import Network
+from darkpy.training import augment
+from darkpy.training.datasets import Dataset
+from darkpy.training.schedule import stream
+from darkpy.training.settings import Settings
+from darkpy.vision import crop
+from darkpy.vision.images import Pixels, read_image
+
+CACHE_BYTES = 384 << 20  # a data set whose decoded images fit in this is decoded only once
+
+
+class MiniBatch:
+    def __init__(self, number: int, network: Network, images: Array) -> None:
+        self.number, self.network, self.images = number, network, images
+        self.truths: list[Any] = [None] * len(images)
+        self.crop_draws = np.zeros((len(images), crop.DRAW_SIZE), np.float32)
+        self.jobs: list[Future[None]] = []
+
+
+class Loader:
+    """A sample depends only on the seed and its number, never on threads or timing.
+
+    Each epoch is a new shuffle of the whole list.
+    """
+
+    def __init__(self, dataset: Dataset, settings: Settings, seed: int, threads: int) -> None:
+        self.dataset, self.settings, self.seed, self.threads = dataset, settings, seed, threads
+        self._pool = ThreadPoolExecutor(threads, "darkpy-loader")
+        self._ahead: MiniBatch | None = None
+        self._memory: dict[int, Array] = {}  # for the mini-batch in use and the one being made
+        self._decoded: dict[int, Pixels] = {}
+        self._decoded_bytes = 0
+        self._order = functools.lru_cache(4)(
+            lambda epoch: stream(seed, "order", epoch).permutation(len(dataset.images))
+        )
+        cache.load([augment.RECOLOUR, augment.WARP])
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def get(self, number: int, network: Network, following: Network) -> MiniBatch:
+        """Valid until the next call. `following` is the network that will take the next one."""
+        batch = self._ahead
+        if batch is not None:
+            for job in batch.jobs:
+                job.result()
+        if batch is None or (batch.number, batch.network.size) != (number, network.size):
+            self._ahead = self._start(number, network)
+            return self.get(number, network, following)
+        self._ahead = self._start(number + 1, following)
+        return batch
+
+    def _start(self, number: int, network: Network) -> MiniBatch:
+        shape = self.settings.mini_batch, *network.graph.input.shape
+        if len(self._memory.get(number % 2, ())) < math.prod(shape):
+            self._memory[number % 2] = allocate(math.prod(shape))
+        batch = MiniBatch(number, network, self._memory[number % 2][: math.prod(shape)].reshape(shape))
+        # Small images cost mostly Python's time, which a second thread would only contend for.
+        parts = min(shape[0], self.threads if math.prod(shape[1:]) > 20_000 else 1)
+        batch.jobs = [self._pool.submit(self._fill, batch, range(i, shape[0], parts)) for i in range(parts)]
+        return batch
+
+    def _fill(self, batch: MiniBatch, slots: range) -> None:
+        for slot in slots:
+            self._make_sample(batch, slot)
+
+    def _make_sample(self, batch: MiniBatch, slot: int) -> None:
+        network, options, out = batch.network, self.settings.augmentation, batch.images[slot]
+        number, count = batch.number * len(batch.images) + slot, len(self.dataset.images)
+        rng = stream(self.seed, "sample", number)
+        turn = [int(self._order(number // count)[number % count])]
+
+        def source() -> tuple[Pixels, Any]:  # the image whose turn it is, then random ones
+            index = turn.pop() if turn else int(rng.integers(count))
+            return self._read(index, len(out)), self.dataset.truths[index]
+
+        if network.crop:
+            batch.crop_draws[slot] = network.crop.draw(rng)
+        if not network.heads:
+            batch.truths[slot] = augment.classifier_sample(out, source, network.classes, options, rng)
+            return
+        boxes = augment.detector_sample(out, source, network, options, rng)
+        if network.crop:
+            boxes = boxes[(boxes[:, 2:4] > boxes[:, :2]).all(1)]  # turning would give these an area
+            boxes[:, :4] = network.crop.move(boxes[:, :4], batch.crop_draws[slot])
+        seen = network.crop.window if network.crop else out.shape[1:]
+        batch.truths[slot] = augment.final_boxes(boxes, seen, network.heads[-1].most_boxes, rng)
+
+    def _read(self, index: int, channels: int) -> Pixels:
+        pixels = self._decoded.get(index)
+        if pixels is None:
+            pixels = read_image(self.dataset.images[index], channels)
+            if max(pixels.nbytes * len(self.dataset.images), self._decoded_bytes + pixels.nbytes) <= CACHE_BYTES:
+                self._decoded[index] = pixels
+                self._decoded_bytes += pixels.nbytes
+        return pixels

@@ -1,0 +1,1 @@
+"""Images and boxes: reading, resizing, colour, suppression and drawing."""

@@ -1,0 +1,81 @@
+"""Whatever a user calls an image, as uint8 [height, width, channels]."""
+
+import os
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps
+
+from darkpy import limits
+from darkpy.errors import DarkpyError, ImageError, LimitError
+from darkpy.formats.files import PathLike, reason
+
+Pixels = NDArray[np.uint8]
+ImageLike = PathLike | Image.Image | Pixels
+
+FORMATS = "JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF"
+SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".webp", ".tif", ".tiff"}
+
+
+def read_image(source: ImageLike, channels: int = 3, bgr: bool = False) -> Pixels:
+    """Upright, contiguous, and RGB or grey. `bgr` describes an array's channel order."""
+    if channels not in (1, 3):
+        raise ImageError(f"the network takes {channels} channels, and images have 1 or 3; call forward")
+    if isinstance(source, np.ndarray):
+        return _from_array(source, channels, bgr)
+    if not isinstance(source, str | os.PathLike | Image.Image):
+        raise ImageError(f"expected a path, a Pillow image or a uint8 array, not {type(source).__name__}")
+    name = "the image" if isinstance(source, Image.Image) else str(source)
+    try:
+        if isinstance(source, Image.Image):
+            return _from_pillow(source, channels, name)
+        with Image.open(source, formats=FORMATS) as image:
+            return _from_pillow(image, channels, name)
+    except DarkpyError:
+        raise
+    except Image.DecompressionBombError:
+        raise LimitError(f"{name}: more than {limits.IMAGE_PIXELS:,} pixels; shrink it") from None
+    except Image.UnidentifiedImageError:
+        raise ImageError(f"{name}: not an image in a known format ({', '.join(FORMATS)})") from None
+    except Exception as problem:  # Pillow's decoders raise many kinds on damaged files
+        raise ImageError(f"{name}: cannot be read: {reason(problem)}") from None
+
+
+def _require_size(width: int, height: int, name: str) -> None:
+    if width * height == 0:
+        raise ImageError(f"{name} has no pixels")
+    if width * height > limits.IMAGE_PIXELS:
+        raise LimitError(f"{name}: {width}x{height} is more than {limits.IMAGE_PIXELS:,} pixels; shrink it")
+
+
+def _from_pillow(image: Image.Image, channels: int, name: str) -> Pixels:
+    _require_size(*image.size, name)
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    elif image.mode == "F":
+        raise ImageError(f"{name}: its pixels are floats of unknown range; save it with 8 or 16 bits")
+    elif image.mode == "P":
+        image = image.convert("RGBA")
+    mode = "RGB" if channels == 3 else "L"
+    return np.asarray(image if image.mode == mode else image.convert(mode)).reshape(
+        image.height, image.width, channels
+    )
+
+
+def _from_array(array: NDArray[Any], channels: int, bgr: bool) -> Pixels:
+    pixels = array[..., None] if array.ndim == 2 else array
+    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4):
+        raise ImageError(
+            f"expected a uint8 array [height, width] or [height, width, 1, 3 or 4 channels], "
+            f"not {array.dtype} {list(array.shape)}"
+        )
+    _require_size(pixels.shape[1], pixels.shape[0], "the array")
+    if pixels.shape[2] == channels and not (bgr and channels == 3):
+        return np.ascontiguousarray(pixels)
+    raw_mode = {1: "L", 3: "BGR" if bgr else "RGB", 4: "BGRX" if bgr else "RGBX"}[pixels.shape[2]]
+    mode, size = "L" if raw_mode == "L" else "RGB", (pixels.shape[1], pixels.shape[0])
+    image = Image.frombytes(mode, size, np.ascontiguousarray(pixels).data, "raw", raw_mode)
+    return _from_pillow(image, channels, "the array")

@@ -1,0 +1,1 @@
+"""Kernels on single images and lists of boxes."""

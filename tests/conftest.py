@@ -1,0 +1,41 @@
+import os
+
+import pytest
+from helpers import SHARED
+from hypothesis import HealthCheck, settings
+
+from darkpy.jit import target
+from darkpy.training.shapes import write_shapes
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs the published models in ../shared")
+    return SHARED
+
+
+@pytest.fixture
+def checked(monkeypatch):
+    """Kernels check every index, and programs every view."""
+    monkeypatch.setenv("DARKPY_CHECK_BOUNDS", "1")
+
+
+@pytest.fixture(params=target.X86_LEVELS)
+def each_width(request, monkeypatch, checked):
+    """Kernels of 16, 8 and 4 lanes, where this processor runs them."""
+    lanes = target.X86_LEVELS[request.param][2]
+    if lanes > target.current().lanes:
+        pytest.skip(f"this processor has no vectors of {lanes} lanes")
+    if lanes < target.current().lanes and "DARKPY_TARGET" not in os.environ:
+        monkeypatch.setenv("DARKPY_TARGET", request.param)
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    return write_shapes(tmp_path_factory.mktemp("shapes"), train=120, valid=20)

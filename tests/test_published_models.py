@@ -1,0 +1,89 @@
+"""Real models against what C Darknet finds with them."""
+
+import gzip
+import json
+
+import numpy as np
+import pytest
+import reference
+from helpers import relative_error, run_cli
+
+import darkpy
+
+DETECTORS = "yolo-fastest-1.1", "mobilenetv2-yolo-fastest-voc", "yolo-lite-voc-trial6", "yoloface-500k-v2"
+
+
+def files_of(shared, name):
+    folder = shared / "models" / name
+    return next(folder.glob("*.cfg")), min(folder.glob("*.weights"))
+
+
+@pytest.mark.parametrize("fit", ["stretch", "letterbox"])
+@pytest.mark.parametrize("name", DETECTORS)
+def test_detect_gives_darknets_boxes(shared, name, fit):
+    expected = json.loads((shared / "models" / name / "expected.json").read_text())[fit]
+    images = [shared / "data/images" / image for image in expected]
+    result = run_cli("detect", *images, *files_of(shared, name), f"--{fit}", "--json", check=True)
+    for frame, wanted in zip(json.loads(result.stdout), expected.values(), strict=True):
+        wanted = sorted(wanted, key=lambda found: -found["confidence"])
+        for ours, theirs in zip(frame["objects"], wanted, strict=True):
+            assert (ours["class_id"], ours["name"]) == (theirs["class_id"], theirs["name"])
+            assert ours["confidence"] == pytest.approx(theirs["confidence"], abs=0.002)
+            assert ours["relative_coordinates"] == pytest.approx(theirs["relative_coordinates"], abs=0.001)
+
+
+@pytest.mark.parametrize("name", [*DETECTORS, "himax-person-160", "tiny-darknet"])
+def test_fast_algorithms_agree_with_direct_convolution(shared, name):
+    cfg, weights = files_of(shared, name)
+    model = darkpy.load(cfg, weights)
+    graph = model.network.graph
+    x = np.random.default_rng(0).random((1, *graph.input.shape), np.float32)
+    expected = reference.forward(graph, model.network.load_arrays(weights), x)
+    for ours, exact in zip(model.forward(x), expected, strict=True):
+        assert relative_error(ours, exact) < 1e-4
+
+
+def test_grey_relu6_model_finds_the_person(shared):
+    found = darkpy.load(*files_of(shared, "himax-person-160")).detect(shared / "data/images/person.png")
+    assert found.names[0] == "person"
+    np.testing.assert_allclose(found.xyxy[0], [190, 95, 275, 375], atol=30)
+
+
+def test_tiny_darknet_gives_pjreddies_figures(shared):
+    names = shared / "models/tiny-darknet/imagenet.shortnames.list"
+    model = darkpy.load(*files_of(shared, "tiny-darknet"), names, lineage="pjreddie")
+    eagle, dog = model.classify([shared / "data/images" / name for name in ("eagle.png", "dog.png")], top=3)
+    expected = {"bald eagle": 0.537, "malamute": 0.142, "Newfoundland": 0.061, "dogsled": 0.055}
+    assert {p.name: p.confidence for p in (eagle[0], *dog)} == pytest.approx(expected, abs=0.005)
+
+
+def test_lenet_reads_digits(shared):
+    images, labels = (
+        np.frombuffer(gzip.decompress(next(shared.glob(f"data/mnist/t10k-{kind}*")).read_bytes()), np.uint8)
+        for kind in ("images", "labels")
+    )
+    x = images[16:].reshape(-1, 1, 28, 28).repeat(3, 1) / np.float32(255)
+    (scores,) = darkpy.load(*files_of(shared, "mnist-lenet")).forward(x)
+    assert (scores.argmax(1).ravel() == labels[8:]).mean() == pytest.approx(0.97, abs=0.01)
+
+
+def test_a_header_that_lies_about_its_length(shared):
+    cfg, weights = shared / "models/number-lenet/number_lenet.cfg", "number_lenet_6673.weights"
+    network = darkpy.load(cfg).network
+    biases = network.load_arrays(cfg.with_name(weights))[network.stored[0].parameter]
+    assert biases.tobytes() == cfg.with_name(weights).read_bytes()[16:80]
+
+
+def test_published_cfgs_load_or_are_refused_by_line(shared):
+    from darkpy.layers.network import Network
+
+    loaded = 0
+    for cfg in shared.glob("cfg/*/*.cfg"):
+        try:
+            loaded += bool(Network.read(cfg))
+        except darkpy.DarkpyError as problem:
+            assert "does not support" in str(problem) or cfg.stem in BROKEN_AS_PUBLISHED, problem
+    assert loaded > 100
+
+
+BROKEN_AS_PUBLISHED = ()
