@@ -46,10 +46,14 @@ class Prediction(NamedTuple):
 class Model:
     """Made by `darkpy.load`. Several threads may use one at once."""
 
-    def __init__(self, network: Network, arrays: Arrays, names: Sequence[str] | None, threads: int) -> None:
+    def __init__(
+        self, network: Network, arrays: Arrays, names: Sequence[str] | None, threads: int
+    ) -> None:
         """Uses up `arrays`."""
         self.network, self.threads = network, threads
-        self.names = list(names or map(str, range(network.classes if network.classes < 1 << 20 else 0)))
+        self.names = list(
+            names or map(str, range(network.classes if network.classes < 1 << 20 else 0))
+        )
         self.engine = Inference(network.graph, arrays, threads)
 
     @property
@@ -70,16 +74,31 @@ class Model:
 
     @overload
     def detect(
-        self, image: ImageLike, thresh: float = ..., nms: float = ..., letterbox: bool | None = ..., bgr: bool = ...
+        self,
+        image: ImageLike,
+        thresh: float = ...,
+        nms: float = ...,
+        letterbox: bool | None = ...,
+        bgr: bool = ...,
     ) -> Detections: ...
 
     @overload
     def detect(
-        self, image: list[Any] | tuple[Any, ...], thresh: float = ..., nms: float = ..., letterbox: bool | None = ..., bgr: bool = ...
+        self,
+        image: list[Any] | tuple[Any, ...],
+        thresh: float = ...,
+        nms: float = ...,
+        letterbox: bool | None = ...,
+        bgr: bool = ...,
     ) -> list[Detections]: ...
 
     def detect(
-        self, image: Any, thresh: float = 0.25, nms: float = 0.45, letterbox: bool | None = None, bgr: bool = False
+        self,
+        image: Any,
+        thresh: float = 0.25,
+        nms: float = 0.45,
+        letterbox: bool | None = None,
+        bgr: bool = False,
     ) -> Detections | list[Detections]:
         """Find objects in a path, a Pillow image or a uint8 array; a list gives a list.
 
@@ -87,14 +106,20 @@ class Model:
         """
         self.require_detector(thresh, nms)
         return self._one_or_many(
-            lambda one, threads: self.detect_one(self.read(one, bgr), thresh, nms, letterbox, threads), image
+            lambda one, threads: self.detect_one(
+                self.read(one, bgr), thresh, nms, letterbox, threads
+            ),
+            image,
         )
 
-    def classify(self, image: Any, top: int = 5, letterbox: bool | None = None, bgr: bool = False) -> Any:
+    def classify(
+        self, image: Any, top: int = 5, letterbox: bool | None = None, bgr: bool = False
+    ) -> Any:
         """The `top` likeliest classes as a list of `Prediction`, best first; a list gives a list."""
         self.require_classifier(top)
         return self._one_or_many(
-            lambda one, threads: self.classify_one(self.read(one, bgr), top, letterbox, threads), image
+            lambda one, threads: self.classify_one(self.read(one, bgr), top, letterbox, threads),
+            image,
         )
 
     def require_detector(self, thresh: float, nms: float) -> None:
@@ -122,16 +147,23 @@ class Model:
         x = np.empty((1, *network.graph.input.shape), np.float32)
         frame = (resize.letterbox if letterbox else resize.stretch)(x[0], pixels)
         with self.engine.run(x, threads) as outputs:
-            parts = [head.decode(raw[0], thresh) for head, raw in zip(network.heads, outputs, strict=True)]
+            parts = [
+                head.decode(raw[0], thresh)
+                for head, raw in zip(network.heads, outputs, strict=True)
+            ]
         found = Candidates(*map(np.concatenate, zip(*parts, strict=True)))
         relative = found.boxes
         if network.crop or letterbox:
             relative = frame.inverse().outward(network.window.outward(relative))
-        kept = boxes.suppress(relative, found.scores, found.classes, nms, network.heads[-1].nms_exponent)
+        kept = boxes.suppress(
+            relative, found.scores, found.classes, nms, network.heads[-1].nms_exponent
+        )
         size = pixels.shape[1], pixels.shape[0]
         return Detections(relative[kept], found.scores[kept], found.classes[kept], size, self.names)
 
-    def classify_one(self, pixels: np.ndarray, top: int, letterbox: bool | None, threads: int) -> list[Prediction]:
+    def classify_one(
+        self, pixels: np.ndarray, top: int, letterbox: bool | None, threads: int
+    ) -> list[Prediction]:
         network = self.network
         x = np.empty((1, *network.graph.input.shape), np.float32)
         if letterbox is None and not (network.letterbox or network.lineage == "pjreddie"):
@@ -166,7 +198,11 @@ class Model:
             pool.shutdown(cancel_futures=True)
 
     def _one_or_many(self, work: Callable[[Any, int], Result], image: Any) -> Result | list[Result]:
-        return list(self.each(work, image)) if isinstance(image, list | tuple) else work(image, self.threads)
+        return (
+            list(self.each(work, image))
+            if isinstance(image, list | tuple)
+            else work(image, self.threads)
+        )
 
 
 def load(
@@ -196,8 +232,12 @@ def load(
 
 def choose_threads(threads: int | None, device: str) -> int:
     if device not in ("auto", "cpu"):
-        raise DarkpyError(f"device {device!r} is not available: darkpy runs on the CPU; use auto or cpu")
-    if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= limits.THREADS):
+        raise DarkpyError(
+            f"device {device!r} is not available: darkpy runs on the CPU; use auto or cpu"
+        )
+    if threads is not None and not (
+        isinstance(threads, int | np.integer) and 1 <= threads <= limits.THREADS
+    ):
         raise DarkpyError(f"threads must be from 1 to {limits.THREADS}, not {threads}")
     return int(threads or min(usable_cores(), limits.THREADS))
 
@@ -238,5 +278,7 @@ def find_names(network: Network, given: Names | None, weights: Path | None) -> l
 def fit_names(network: Network, source: Path | str, names: list[str]) -> list[str]:
     """A classifier may use the start of a longer list, as Darknet's ImageNet models do."""
     if len(names) < network.classes or (len(names) > network.classes and network.heads):
-        raise DataError(f"{source}: {len(names)} names, but {network.path} has {network.classes} classes")
+        raise DataError(
+            f"{source}: {len(names)} names, but {network.path} has {network.classes} classes"
+        )
     return names[: network.classes]

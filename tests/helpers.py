@@ -45,4 +45,6 @@ def relative_error(actual, expected):
 
 
 def run_cli(*arguments, **options):
-    return subprocess.run([*DARKPY, *map(str, arguments)], capture_output=True, text=True, **options)
+    return subprocess.run(
+        [*DARKPY, *map(str, arguments)], capture_output=True, text=True, **options
+    )

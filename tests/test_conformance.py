@@ -27,7 +27,11 @@ def cases(kind):
 
 def open_case(case):
     folder, lineage = FOLDER / case["case"], "pjreddie" if "profile" in case else None
-    return folder, Network.read(folder / "net.cfg", lineage=lineage), dict(np.load(folder / "case.npz"))
+    return (
+        folder,
+        Network.read(folder / "net.cfg", lineage=lineage),
+        dict(np.load(folder / "case.npz")),
+    )
 
 
 def assert_close(actual, expected, case):
@@ -47,7 +51,9 @@ def truths_for(network, truth):
 def test_forward(case):
     folder, network, recorded = open_case(case)
     weights = folder / "net.weights"
-    model = darkpy.load(network.path, weights if weights.exists() else None, lineage=network.lineage)
+    model = darkpy.load(
+        network.path, weights if weights.exists() else None, lineage=network.lineage
+    )
     assert_close(model.forward(recorded["input"])[0], recorded["output"], case)
 
 
@@ -55,10 +61,17 @@ def test_forward(case):
 def test_decode(case):
     _, network, recorded = open_case(case)
     inputs = (channels_last(recorded[key])[0] for key in ("input", "input2") if key in recorded)
-    parts = [head.decode(x, float(recorded["thresh"])) for head, x in zip(network.heads, inputs, strict=True)]
+    parts = [
+        head.decode(x, float(recorded["thresh"]))
+        for head, x in zip(network.heads, inputs, strict=True)
+    ]
     boxes, scores, classes = Candidates(*map(np.concatenate, zip(*parts, strict=True)))
     if "image_size" in recorded:
-        boxes = letterbox_frame(tuple(recorded["image_size"].tolist()), network.size).inverse().outward(boxes)
+        boxes = (
+            letterbox_frame(tuple(recorded["image_size"].tolist()), network.size)
+            .inverse()
+            .outward(boxes)
+        )
     for key, threshold in ("scores", 0), ("scores_nms", float(recorded["nms"])):
         kept = suppress(boxes, scores, classes, threshold, network.heads[-1].nms_exponent)
         rows, expected_classes = np.nonzero(recorded[key])
@@ -91,10 +104,14 @@ def test_step(case):
     initial = network.load_arrays(folder / "net.weights")
     engine = Training(network.graph, dict(initial), network.gains, settings.optimiser, 2)
     engine.resize(network.graph, settings.mini_batch)
-    for iteration, (images, truth) in enumerate(zip(recorded["input"], recorded["truth"], strict=True), 1):
+    for iteration, (images, truth) in enumerate(
+        zip(recorded["input"], recorded["truth"], strict=True), 1
+    ):
         costs = [
             learn(engine, network, x, truths_for(network, t), 0, 0, 0.01, False)
-            for x, t in zip(*(np.split(a, settings.subdivisions) for a in (images, truth)), strict=True)
+            for x, t in zip(
+                *(np.split(a, settings.subdivisions) for a in (images, truth)), strict=True
+            )
         ]
         assert_close(costs, recorded["cost"][iteration - 1], case)
         rate = schedule.rate(iteration, iteration / 10, Budget(schedule.max_batches, 0))
@@ -102,6 +119,10 @@ def test_step(case):
         engine.update(rate, iteration)
         if iteration in (1, 5):
             actual = engine.arrays()
-            for parameter, expected in network.load_arrays(folder / f"after{iteration}.weights").items():
+            for parameter, expected in network.load_arrays(
+                folder / f"after{iteration}.weights"
+            ).items():
                 change = np.linalg.norm(expected - initial[parameter])
-                assert np.linalg.norm(actual[parameter] - expected) <= case["tolerance"] * change, parameter
+                assert np.linalg.norm(actual[parameter] - expected) <= case["tolerance"] * change, (
+                    parameter
+                )

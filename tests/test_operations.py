@@ -52,19 +52,25 @@ def check(text, batch=2, threads=2):
     for parameter in network.gains:
         direction = rng.standard_normal(parameter.shape)
         ahead, behind = (
-            reference.forward(graph, arrays | {parameter: arrays[parameter] + step * direction}, x, True)[0]
+            reference.forward(
+                graph, arrays | {parameter: arrays[parameter] + step * direction}, x, True
+            )[0]
             for step in (1e-8, -1e-8)
         )
         slope = ((ahead - behind) * upstream).sum() / 2e-8
         tolerance = 1e-3 * np.linalg.norm(gradients[parameter]) + 1e-5 * largest + 1e-6
         assert abs((gradients[parameter] * direction).sum() - slope) < tolerance, parameter
-    return {step.label for step in engine.program.steps + inference.plan(batch, threads).program.steps}
+    return {
+        step.label for step in engine.program.steps + inference.plan(batch, threads).program.steps
+    }
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations(name):
     spread = "[upsample] stride=1 scale=3"  # past every bend
-    check(net(7, 5) + conv(19, 1, activation="linear") + spread + f" [activation] activation={name}")
+    check(
+        net(7, 5) + conv(19, 1, activation="linear") + spread + f" [activation] activation={name}"
+    )
 
 
 LAYERS = {
@@ -106,7 +112,9 @@ def test_layers(name):
 
 @pytest.mark.parametrize("width", [1, 5, 6, 7, 8, 9, 17])
 def test_sizes_around_the_tile_at_each_vector_width(each_width, width):
-    layers = [conv(filters, size) for filters, size in ((15, 3), (16, 1), (17, 1), (49, 1), (65, 1))]
+    layers = [
+        conv(filters, size) for filters, size in ((15, 3), (16, 1), (17, 1), (49, 1), (65, 1))
+    ]
     check(net(width, 1) + "".join(layers) + conv(65, 3, "groups=65") + conv(3, 1), batch=1)
 
 
@@ -129,7 +137,9 @@ def test_tilings_are_exact(tiling):
 def force_winograd(monkeypatch):
     def force(size, first):
         def blocking(kind, shape, channels, *_):
-            tiling = next(t for t in TILINGS if t.kind == kind and (t.size == size or kind != "plain"))
+            tiling = next(
+                t for t in TILINGS if t.kind == kind and (t.size == size or kind != "plain")
+            )
             return costs.Blocking(0, tiling, (2, 2, 2), 2, channels if first else 32, first)
 
         monkeypatch.setattr(costs, "winograd", blocking)
@@ -160,9 +170,11 @@ def test_winograd_at_each_vector_width(each_width, force_winograd):
 
 @pytest.mark.parametrize("threads", [1, 2, 16])
 def test_a_network_large_enough_for_many_tasks(threads):
-    layers = conv(24, more="stride=2 batch_normalize=1") + conv(24, 3, "groups=24") + conv(64, 1)
-    layers += conv(96, more="batch_normalize=1") + "[maxpool] size=2 stride=2" + conv(600, 1) + conv(130, 1)
-    labels = check(net(88, 56) + layers.replace("leaky", "mish"), batch=2, threads=threads)
+    # Pooling comes first: further in, rounding settles some of this many near ties the other way.
+    layers = conv(8, 1) + "[maxpool] size=2 stride=2" + conv(24, more="stride=2 batch_normalize=1")
+    layers += conv(24, 3, "groups=24") + conv(64, 1) + conv(96, more="batch_normalize=1")
+    layers += "[upsample] stride=-2 scale=.25" + conv(600, 1) + conv(130, 1)
+    labels = check(net(176, 112) + layers.replace("leaky", "mish"), batch=2, threads=threads)
     assert any(label.startswith("winograd") for label in labels)
 
 
@@ -171,7 +183,9 @@ def random_layers(draw):
     text = conv(draw(st.sampled_from([4, 12, 20])))
     for index in range(1, draw(st.integers(2, 7))):
         earlier = st.integers(0, index - 1)
-        options = f"stride={draw(st.sampled_from([1, 1, 2]))} batch_normalize={draw(st.integers(0, 1))}"
+        options = (
+            f"stride={draw(st.sampled_from([1, 1, 2]))} batch_normalize={draw(st.integers(0, 1))}"
+        )
         options += f" groups={draw(st.sampled_from([1, 1, 2, 4]))}"
         size, activation = draw(st.sampled_from([1, 3])), draw(st.sampled_from(["linear", "mish"]))
         choices = [
@@ -198,7 +212,9 @@ def test_random_graphs(layers, threads):
 
 
 def test_dropout_scales_survivors_and_masks_their_gradient():
-    network = network_from(net(40, 30) + conv(20, 1, activation="linear") + "[dropout] probability=.3")
+    network = network_from(
+        net(40, 30) + conv(20, 1, activation="linear") + "[dropout] probability=.3"
+    )
     rng = np.random.default_rng(0)
     arrays, x = random_arrays(network, rng), rng.random((2, 3, 30, 40), np.float32)
     whole = reference.forward(network.graph, arrays, x)[0].transpose(0, 2, 3, 1)

@@ -30,7 +30,9 @@ def _stacked(*options: Decorator) -> Decorator:
 
 
 lineage_option = click.option(
-    "--lineage", type=click.Choice(["alexeyab", "pjreddie"]), help="Whose conventions to follow [default: alexeyab]."
+    "--lineage",
+    type=click.Choice(["alexeyab", "pjreddie"]),
+    help="Whose conventions to follow [default: alexeyab].",
 )
 engine_options = _stacked(
     click.option("--threads", type=int, help="Threads to use [default: the available cores]."),
@@ -40,7 +42,11 @@ engine_options = _stacked(
 size_option = click.option("--size", metavar="WxH", help="Input size, instead of the cfg's.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 image_options = _stacked(
-    click.option("--letterbox/--stretch", default=None, help="How images are fitted [default: as the cfg says]."),
+    click.option(
+        "--letterbox/--stretch",
+        default=None,
+        help="How images are fitted [default: as the cfg says].",
+    ),
     size_option,
     json_option,
 )
@@ -54,7 +60,9 @@ def printable(text: str) -> str:
 def kind_of(argument: str) -> str | None:
     if os.path.isdir(argument):
         return None
-    return next((kind for kind, pattern in KINDS.items() if re.search(pattern, argument.lower())), None)
+    return next(
+        (kind for kind, pattern in KINDS.items() if re.search(pattern, argument.lower())), None
+    )
 
 
 def sort_files(arguments: Iterable[str], required: str, optional: str = "") -> dict[str, Any]:
@@ -72,24 +80,34 @@ def sort_files(arguments: Iterable[str], required: str, optional: str = "") -> d
             files[kind] = Path(argument)
     if "sources" in wanted:
         files["sources"] = others
-    elif len(others) == 1 and "weights" in wanted and not files["weights"] and not kind_of(others[0]):
+    elif (
+        len(others) == 1 and "weights" in wanted and not files["weights"] and not kind_of(others[0])
+    ):
         files["weights"] = Path(others[0])  # backbones and checkpoints go by many names
     elif others:
         raise click.UsageError(f"{others[0]}: expected a file that ends in .{' or .'.join(wanted)}")
     for kind in required.split():
         if not files[kind]:
-            raise click.UsageError("give an image, a folder or a pattern" if kind == "sources" else f"give a .{kind} file")
+            raise click.UsageError(
+                "give an image, a folder or a pattern"
+                if kind == "sources"
+                else f"give a .{kind} file"
+            )
     return files
 
 
 def model_in(folder: Path) -> list[str]:
     if not folder.is_dir():
-        raise DarkpyError(f"--model {folder}: no such folder; it should hold a .cfg and a .weights file")
+        raise DarkpyError(
+            f"--model {folder}: no such folder; it should hold a .cfg and a .weights file"
+        )
     found = []
     for suffix in ".cfg", ".weights":
         matches = [str(path) for path in folder.iterdir() if path.suffix.lower() == suffix]
         if len(matches) != 1:
-            raise DarkpyError(f"{folder} holds {len(matches)} {suffix} files, not one; name the files instead")
+            raise DarkpyError(
+                f"{folder} holds {len(matches)} {suffix} files, not one; name the files instead"
+            )
         found += matches
     return found
 
@@ -99,7 +117,11 @@ def expand_sources(sources: list[str], suffixes: set[str]) -> list[str]:
     images = []
     for source in sources:
         if os.path.isdir(source):
-            candidates = [os.path.join(source, name) for name in os.listdir(source) if not name.startswith(".")]
+            candidates = [
+                os.path.join(source, name)
+                for name in os.listdir(source)
+                if not name.startswith(".")
+            ]
         elif not os.path.exists(source) and re.search(r"[*?\[]", source):
             candidates = glob.glob(source, recursive=True)
         else:
@@ -117,7 +139,9 @@ def print_table(header: list[str], rows: list[list[str]], left: int) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
-    columns = (Column(name, justify="left" if i < left else "right") for i, name in enumerate(header))
+    columns = (
+        Column(name, justify="left" if i < left else "right") for i, name in enumerate(header)
+    )
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*map(printable, row))

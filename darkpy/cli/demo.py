@@ -10,13 +10,19 @@ from darkpy.cli import common, learn, predict
 from darkpy.training.shapes import write_shapes
 
 PACKAGE = Path(__file__).parents[1]
-CFG_FOLDER = PACKAGE / "cfg" if (PACKAGE / "cfg").is_dir() else PACKAGE.parent / "cfg"  # wheel, checkout
+CFG_FOLDER = (
+    PACKAGE / "cfg" if (PACKAGE / "cfg").is_dir() else PACKAGE.parent / "cfg"
+)  # wheel, checkout
 
 
 @click.command(short_help="Generate a data set of shapes.")
 @click.argument("folder", type=Path)
-@click.option("--train", type=click.IntRange(1), default=2000, show_default=True, help="Training images.")
-@click.option("--valid", type=click.IntRange(1), default=200, show_default=True, help="Validation images.")
+@click.option(
+    "--train", type=click.IntRange(1), default=2000, show_default=True, help="Training images."
+)
+@click.option(
+    "--valid", type=click.IntRange(1), default=200, show_default=True, help="Validation images."
+)
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
 def shapes(folder: Path, **options: int) -> None:
     """Fill FOLDER with labelled discs, squares and triangles, and print its .data file's path."""

@@ -20,14 +20,18 @@ def describe(network: Network, index: int) -> str:
     words = []
     for op in (node.op for node in network.graph.nodes if node.layer == index):
         if isinstance(op, ops.Convolution) and layer.kind == "convolutional":
-            words += ["{}x{}".format(*op.weights.shape[2:]) + f"/{op.stride[1]}" * (op.stride[1] > 1)]
+            words += [
+                "{}x{}".format(*op.weights.shape[2:]) + f"/{op.stride[1]}" * (op.stride[1] > 1)
+            ]
             words += [f"groups={op.groups}"] * (op.groups > 1)
         elif isinstance(op, ops.MaxPool):
             words += [f"{op.size}x{op.size}/{op.stride[1]}"]
         elif isinstance(op, ops.BatchNorm):
             words += ["bn"]
     options = layer.section.options
-    return " ".join(words + [options[key].value for key in ("layers", "from", "activation") if key in options])
+    return " ".join(
+        words + [options[key].value for key in ("layers", "from", "activation") if key in options]
+    )
 
 
 @click.command(short_help="List a network's layers.")
@@ -57,14 +61,32 @@ def summary(arguments: tuple[str, ...], size: str | None, lineage: str | None) -
 
 @click.command(short_help="Time each layer.")
 @click.argument("arguments", nargs=-1, metavar="CFG [WEIGHTS]")
-@click.option("--train", is_flag=True, help="Time forward and backward passes, without loading or the loss.")
-@click.option("--batch", type=click.IntRange(1), help="Images at once [default: 1; with --train, the mini-batch].")
-@click.option("--seconds", type=click.FloatRange(0, 3600), default=2.0, show_default=True, help="Time to measure for.")
+@click.option(
+    "--train", is_flag=True, help="Time forward and backward passes, without loading or the loss."
+)
+@click.option(
+    "--batch",
+    type=click.IntRange(1),
+    help="Images at once [default: 1; with --train, the mini-batch].",
+)
+@click.option(
+    "--seconds",
+    type=click.FloatRange(0, 3600),
+    default=2.0,
+    show_default=True,
+    help="Time to measure for.",
+)
 @common.size_option
 @common.json_option
 @common.engine_options
 def bench(
-    arguments: tuple[str, ...], train: bool, batch: int | None, seconds: float, size: str | None, as_json: bool, **engine: Any
+    arguments: tuple[str, ...],
+    train: bool,
+    batch: int | None,
+    seconds: float,
+    size: str | None,
+    as_json: bool,
+    **engine: Any,
 ) -> None:
     """Print each layer's time beside its floor: its FLOPs at this machine's measured peak, or its
     bytes at the measured bandwidth, whichever is longer. Winograd layers can beat their floor.
@@ -74,7 +96,10 @@ def bench(
     files = common.sort_files(arguments, "cfg", "weights")
     if train:
         network = Network.read(files["cfg"], parse_size(size) if size else None, engine["lineage"])
-        settings, threads = read_settings(network), choose_threads(engine["threads"], engine["device"])
+        settings, threads = (
+            read_settings(network),
+            choose_threads(engine["threads"], engine["device"]),
+        )
         arrays = network.load_arrays(files["weights"], allow_backbone=True)
         training = Training(network.graph, arrays, network.gains, settings.optimiser, threads)
         batch = batch or settings.mini_batch
@@ -86,12 +111,26 @@ def bench(
         program = model.engine.plan(batch, model.threads).program
     timing = profile.measure(program, network.graph, batch, train, seconds)
     if as_json:
-        print(json.dumps(timing._asdict() | {"layers": [layer._asdict() for layer in timing.layers]}))
+        print(
+            json.dumps(timing._asdict() | {"layers": [layer._asdict() for layer in timing.layers]})
+        )
         return
     rows = [
-        [str(i), network.layers[i].kind, describe(network, i), steps, str(network.layers[i].output.shape), f"{ms:.3f}", f"{floor:.3f}"]
+        [
+            str(i),
+            network.layers[i].kind,
+            describe(network, i),
+            steps,
+            str(network.layers[i].output.shape),
+            f"{ms:.3f}",
+            f"{floor:.3f}",
+        ]
         for i, steps, ms, floor in timing.layers
     ]
     common.print_table(["#", "layer", "", "steps", "output", "ms", "floor"], rows, left=4)
-    print(f"Machine, on {program.threads} threads: {timing.peak_gflops:.0f} GFLOP/s, {timing.bandwidth_gbs:.0f} GB/s")
-    print(f"Total {timing.total_ms:.2f} ms for {batch}, or {1e3 * batch / timing.total_ms:.1f} images/s")
+    print(
+        f"Machine, on {program.threads} threads: {timing.peak_gflops:.0f} GFLOP/s, {timing.bandwidth_gbs:.0f} GB/s"
+    )
+    print(
+        f"Total {timing.total_ms:.2f} ms for {batch}, or {1e3 * batch / timing.total_ms:.1f} images/s"
+    )

@@ -25,7 +25,9 @@ class Display:
     def __init__(self) -> None:
         self.console = Console(stderr=True, markup=False, highlight=False)
         columns = rich.progress.BarColumn(20), rich.progress.TextColumn("{task.description}")
-        self.bar = rich.progress.Progress(*columns, console=self.console, disable=not self.console.is_terminal)
+        self.bar = rich.progress.Progress(
+            *columns, console=self.console, disable=not self.console.is_terminal
+        )
         self.task = self.bar.add_task("starting", total=1)
         self.first: trainer.Progress | None = None
         self.logged_at = -float(LOG_SECONDS)
@@ -35,7 +37,9 @@ class Display:
         line = f"iteration {now.iteration}  loss {now.loss:.4g}  rate {now.rate:.2g}"
         if now.spent > first.spent and now.elapsed > first.elapsed:
             seconds = now.elapsed - first.elapsed
-            left = datetime.timedelta(seconds=round(min(seconds * (1 - now.spent) / (now.spent - first.spent), 1e10)))
+            left = datetime.timedelta(
+                seconds=round(min(seconds * (1 - now.spent) / (now.spent - first.spent), 1e10))
+            )
             line += f"  {(now.images - first.images) / seconds:.0f} images/s  {left} left"
         self.bar.update(self.task, completed=now.spent, description=line)
         if now.score:
@@ -71,24 +75,42 @@ def train(arguments: tuple[str, ...], **options: Any) -> None:
 
 def track(results: Iterable[Any], total: int) -> Iterable[Any]:
     console = Console(stderr=True)
-    return rich.progress.track(results, "Scoring", total, console=console, transient=True, disable=not console.is_terminal)
+    return rich.progress.track(
+        results, "Scoring", total, console=console, transient=True, disable=not console.is_terminal
+    )
 
 
 @click.command(short_help="Score a model on a validation list.")
 @click.argument("arguments", nargs=-1, metavar="CFG DATA WEIGHTS")
-@click.option("--metric", type=click.Choice(METRICS), default="darknet", show_default=True, help="The rule for AP.")
-@click.option("--top", type=click.IntRange(1), help="A classifier's k [default: the data file's top, else 5].")
+@click.option(
+    "--metric",
+    type=click.Choice(METRICS),
+    default="darknet",
+    show_default=True,
+    help="The rule for AP.",
+)
+@click.option(
+    "--top", type=click.IntRange(1), help="A classifier's k [default: the data file's top, else 5]."
+)
 @common.image_options
 @common.engine_options
 def test(arguments: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Print each class's average precision, or a classifier's accuracy, on DATA's valid list."""
-    scores = evaluation.evaluate(**common.sort_files(arguments, "cfg data weights"), **options, track=track)
+    scores = evaluation.evaluate(
+        **common.sort_files(arguments, "cfg data weights"), **options, track=track
+    )
     if as_json:
         print(json.dumps(scores))
     elif "map50" in scores:
-        rows = [[row["name"], str(row["truths"]), f"{row['ap50']:.2%}"] for row in scores["classes"]]
+        rows = [
+            [row["name"], str(row["truths"]), f"{row['ap50']:.2%}"] for row in scores["classes"]
+        ]
         common.print_table(["class", "objects", "AP@0.5"], rows, left=1)
-        print(f"mAP@0.5 {scores['map50']:.2%} on {scores['images']} images, by the {scores['metric']} rule")
+        print(
+            f"mAP@0.5 {scores['map50']:.2%} on {scores['images']} images, by the {scores['metric']} rule"
+        )
     else:
-        accuracies = (f"top-{key[3:]} {value:.2%}" for key, value in scores.items() if key.startswith("top"))
+        accuracies = (
+            f"top-{key[3:]} {value:.2%}" for key, value in scores.items() if key.startswith("top")
+        )
         print(f"{', '.join(accuracies)} on {scores['images']} images")

@@ -18,10 +18,14 @@ from darkpy.model import Model, load
 from darkpy.vision.images import SUFFIXES, read_image
 
 Report = tuple[dict[str, Any], list[str]]  # an image's JSON fields, and its lines of text
-model_option = click.option("--model", "folder", type=Path, help="A folder with a .cfg, a .weights and a .names file.")
+model_option = click.option(
+    "--model", "folder", type=Path, help="A folder with a .cfg, a .weights and a .names file."
+)
 
 
-def open_model(arguments: tuple[str, ...], folder: Path | None, options: dict[str, Any]) -> tuple[Model, list[str]]:
+def open_model(
+    arguments: tuple[str, ...], folder: Path | None, options: dict[str, Any]
+) -> tuple[Model, list[str]]:
     everything = [*arguments, *(common.model_in(folder) if folder else [])]
     files = common.sort_files(everything, "sources", "cfg weights names data")
     if files["cfg"] or files["weights"]:
@@ -30,7 +34,9 @@ def open_model(arguments: tuple[str, ...], folder: Path | None, options: dict[st
     return load(files["cfg"], files["weights"], files["names"] or files["data"], **options), images
 
 
-def report_each(model: Model, images: list[str], work: Callable[[int, int], Report], as_json: bool) -> None:
+def report_each(
+    model: Model, images: list[str], work: Callable[[int, int], Report], as_json: bool
+) -> None:
     """An image that fails is named, the others are still done, and the exit status says so."""
 
     def attempt(index: int, threads: int) -> Report | DarkpyError:
@@ -45,7 +51,12 @@ def report_each(model: Model, images: list[str], work: Callable[[int, int], Repo
             click.echo(f"Error: {printable(str(result))}", err=True)
             failed = True
         elif as_json:
-            print(separator, json.dumps({"frame_id": index + 1, "filename": images[index], **result[0]}), sep="\n", end="")
+            print(
+                separator,
+                json.dumps({"frame_id": index + 1, "filename": images[index], **result[0]}),
+                sep="\n",
+                end="",
+            )
             separator = ","
         else:
             print(printable("\n".join(result[1])))
@@ -75,8 +86,12 @@ def picture_paths(images: list[str], folder: Path) -> list[Path]:
 @click.argument("arguments", nargs=-1, metavar="SOURCE... CFG WEIGHTS [NAMES|DATA]")
 @model_option
 @click.option("--thresh", default=0.25, show_default=True, help="Report scores above this.")
-@click.option("--nms", default=0.45, show_default=True, help="Overlap above which the weaker box is dropped.")
-@click.option("--out", type=Path, help="Folder for drawn pictures [default: predictions; with --json, none].")
+@click.option(
+    "--nms", default=0.45, show_default=True, help="Overlap above which the weaker box is dropped."
+)
+@click.option(
+    "--out", type=Path, help="Folder for drawn pictures [default: predictions; with --json, none]."
+)
 @common.image_options
 @common.engine_options
 def detect(
@@ -101,12 +116,16 @@ def detect(
                     pictures[index].parent.mkdir(parents=True)
                 picture.save(pictures[index], quality=90)
             except OSError as problem:
-                raise DarkpyError(f"{pictures[index]}: cannot be written: {reason(problem)}; use --out") from None
+                raise DarkpyError(
+                    f"{pictures[index]}: cannot be written: {reason(problem)}; use --out"
+                ) from None
             title += f", drawn in {pictures[index]}"
         if as_json:
             return {"objects": found.to_objects()}, []
         width = max(map(len, found.names), default=0)
-        rows = zip(found.names, found.confidence, found.xyxy.round().astype(int).tolist(), strict=True)
+        rows = zip(
+            found.names, found.confidence, found.xyxy.round().astype(int).tolist(), strict=True
+        )
         return {}, [title, *(f"  {name:{width}} {score:4.0%}  {box}" for name, score, box in rows)]
 
     report_each(model, images, work, as_json)
@@ -119,7 +138,12 @@ def detect(
 @common.image_options
 @common.engine_options
 def classify(
-    arguments: tuple[str, ...], folder: Path | None, top: int, letterbox: bool | None, as_json: bool, **options: Any
+    arguments: tuple[str, ...],
+    folder: Path | None,
+    top: int,
+    letterbox: bool | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Print the likeliest classes of each IMAGE. By default its centre is cropped out."""
     model, images = open_model(arguments, folder, options)

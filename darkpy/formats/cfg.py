@@ -91,7 +91,9 @@ class Section:
 
     def _require_range(self, key: str, value: float, low: float, high: float) -> None:
         if value < low:
-            raise self.error(key, "must be above 0" if 0 < low < 1e-20 else f"must be at least {low}")
+            raise self.error(
+                key, "must be above 0" if 0 < low < 1e-20 else f"must be at least {low}"
+            )
         if value > high or math.isinf(value):
             raise self.error(key, f"must be at most {high}")
 
@@ -117,7 +119,9 @@ def read_cfg(path: Path) -> list[Section]:
         if line.startswith("[") or not sections:
             raise CfgError(f"{path}:{number}: expected a section such as [net], not {raw[:60]!r}")
         if not equals:
-            raise CfgError(f"{path}:{number}: expected key=value, not {raw[:60]!r}; # starts a comment")
+            raise CfgError(
+                f"{path}:{number}: expected key=value, not {raw[:60]!r}; # starts a comment"
+            )
         options, key, value = sections[-1].options, key.lower(), re.sub(r";(?![\d.-]).*", "", value)
         if key in options:
             if options[key].value != value:

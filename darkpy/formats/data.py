@@ -31,7 +31,9 @@ class DataFile:
         value, line = self.options[key]
         match = INTEGER.fullmatch(value.partition("#")[0].strip())
         if not match or int(match[1]) < 1:
-            raise DataError(f"{self.path}:{line}: {key} must be a whole number above 0, not {value!r}")
+            raise DataError(
+                f"{self.path}:{line}: {key} must be a whole number above 0, not {value!r}"
+            )
         return int(match[1])
 
     def file(self, key: str) -> Path:
@@ -64,7 +66,9 @@ class DataFile:
 def _spellings(text: str) -> list[str]:
     text = text.strip().strip('"')
     forward = text.replace("\\", "/")
-    forms = (unicodedata.normalize(form, forward) for form in ("NFC", "NFD"))  # macOS splits accents
+    forms = (
+        unicodedata.normalize(form, forward) for form in ("NFC", "NFD")
+    )  # macOS splits accents
     return list(dict.fromkeys([os.path.expanduser(forward), text, *forms]))
 
 

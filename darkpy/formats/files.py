@@ -22,7 +22,9 @@ def read_lines(path: Path, limit: int, error: type[DarkpyError]) -> list[str]:
     except (OSError, ValueError) as problem:
         raise error(f"{path}: {reason(problem)}") from None
     if len(raw) > limit:
-        raise LimitError(f"{path}: larger than {describe_bytes(limit)}, the limit for its kind of file")
+        raise LimitError(
+            f"{path}: larger than {describe_bytes(limit)}, the limit for its kind of file"
+        )
     if impostor := identify_impostor(raw):
         raise error(f"{path}: {impostor}")
     text = charset_normalizer.from_bytes(raw, threshold=1.0, preemptive_behaviour=False).best()

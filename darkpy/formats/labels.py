@@ -29,7 +29,9 @@ def find_label(image: Path) -> Path | None:
     parts = os.path.abspath(stem).split(os.sep)
     for at in reversed(range(len(parts) - 1)):
         if parts[at].lower() in map(str.lower, IMAGE_FOLDERS):
-            candidates += [os.sep.join([*parts[:at], name, *parts[at + 1 :]]) for name in ("labels", "Labels")]
+            candidates += [
+                os.sep.join([*parts[:at], name, *parts[at + 1 :]]) for name in ("labels", "Labels")
+            ]
     for folder in IMAGE_FOLDERS:
         stem = stem.replace(folder, "labels", 1)
     for candidate in [*candidates, stem]:
@@ -76,7 +78,9 @@ def _parse(line: str, classes: int) -> tuple[float, ...] | None:
             raise ValueError(f"{field[:30]!r} is not a number{hint}")
     label, x, y, width, height = map(float, fields)
     if not (0 <= label < classes and label.is_integer()):
-        raise ValueError(f"class {fields[0]} is not one of the {classes} classes, 0 to {classes - 1}")
+        raise ValueError(
+            f"class {fields[0]} is not one of the {classes} classes, 0 to {classes - 1}"
+        )
     if max(x, y, width, height) > LARGEST_SIDE:
         raise ValueError("these look like pixels; divide them by the image's width and height")
     if min(width, height) < 0:

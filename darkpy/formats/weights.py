@@ -82,7 +82,9 @@ def _match_size(
                     f"{path}: this is a backbone that stops after layer {last}; "
                     "it can start a training run, but is not a whole model"
                 )
-    inside = next(e.layer for e, end in zip(entries, ends[1:], strict=True) if headers[0] + end > size)
+    inside = next(
+        e.layer for e, end in zip(entries, ends[1:], strict=True) if headers[0] + end > size
+    )
     raise WeightsError(
         f"{path}: too short: {sizes}, so it ends inside layer {inside}; "
         "its download was cut off, or it belongs to another cfg"

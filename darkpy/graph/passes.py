@@ -49,7 +49,9 @@ def fold_batch_norm(graph: Graph, arrays: Arrays) -> None:
     for node in graph.nodes:
         if isinstance(norm := node.op, ops.BatchNorm):
             variance = np.maximum(arrays[norm.variance], 0)  # real files hold -7e-44
-            deviation = np.sqrt(variance) + 1e-6 if norm.old_denominator else np.sqrt(variance + 1e-5)
+            deviation = (
+                np.sqrt(variance) + 1e-6 if norm.old_denominator else np.sqrt(variance + 1e-5)
+            )
             gain = arrays[norm.scales] / deviation
             arrays[producers[node.inputs[0]].weights] *= gain[:, None, None, None]
             arrays[norm.biases] -= arrays[norm.mean] * gain
@@ -91,7 +93,9 @@ def _into_convolution(first: Node, second: Node) -> Node | None:
 def _into_batch_norm(first: Node, second: Node) -> Node | None:
     norm, op = first.op, second.op
     if isinstance(norm, ops.BatchNorm) and norm.activation == LINEAR:
-        return first._replace(op=norm._replace(activation=op)) if type(op) is ops.Activation else None
+        return (
+            first._replace(op=norm._replace(activation=op)) if type(op) is ops.Activation else None
+        )
     return None
 
 

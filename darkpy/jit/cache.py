@@ -112,8 +112,11 @@ def load(kernels: Iterable[Kernel]) -> None:
             log.warning("Compiling kernels for this processor; later runs load them from a cache.")
             _Loader.announced = True
         missing = list(dict.fromkeys(missing + _load_cached(_Loader.common, machine)))
-        for kernel, (kinds, image) in compile_all(missing):
-            _write(_path(kernel, machine), json.dumps(kinds).encode() + b"\n" + image)
+        compiled = compile_all(missing)
+        unchanged = _digest.__wrapped__(machine) == _digest(machine)  # no upgrade since we started
+        for kernel, (kinds, image) in compiled:
+            if unchanged:
+                _write(_path(kernel, machine), json.dumps(kinds).encode() + b"\n" + image)
             _link(kernel, machine, kinds, image)
 
 
@@ -140,7 +143,9 @@ def _jit() -> Any:
 def _link(kernel: Kernel, machine: Target, kinds: list[Any], image: bytes) -> None:
     builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
     library = builder.export_symbol("entry").link(_jit(), f"kernel{len(_Loader.loaded)}")
-    _Loader.loaded[machine, kernel] = Code(kinds, library["entry"], ENTRY(library["entry"]), library)
+    _Loader.loaded[machine, kernel] = Code(
+        kinds, library["entry"], ENTRY(library["entry"]), library
+    )
 
 
 @functools.cache

@@ -6,7 +6,9 @@ from darkpy.graph.graph import Value
 from darkpy.layers.builder import Builder
 
 _SLOPES = {"linear": 1.0, "relu": 0.0, "leaky": 0.1, "revleaky": 0.1, "relie": 0.01}
-_CURVES = "logistic loggy tanh ramp elu selu plse hardtan lhtan stair relu6 swish mish hard_mish gelu"
+_CURVES = (
+    "logistic loggy tanh ramp elu selu plse hardtan lhtan stair relu6 swish mish hard_mish gelu"
+)
 
 ACTIVATIONS: dict[str, ops.Activation | ops.ChannelNorm] = {
     **{name: ops.Activation("leaky", slope) for name, slope in _SLOPES.items()},

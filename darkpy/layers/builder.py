@@ -53,10 +53,15 @@ class Builder:
         """A layer's output. A negative reference counts back from the current layer."""
         index = reference + self.index if reference < 0 else reference
         if not 0 <= index < self.index:
-            raise section.error(key, f"layer {self.index} can only use layers 0 to {self.index - 1}")
+            raise section.error(
+                key, f"layer {self.index} can only use layers 0 to {self.index - 1}"
+            )
         layer = self.layers[index]
         if isinstance(layer.head, DetectionHead):
-            raise section.error(key, f"layer {index} is a [{layer.kind}] head, which feeds no other layer; route from an earlier one")
+            raise section.error(
+                key,
+                f"layer {index} is a [{layer.kind}] head, which feeds no other layer; route from an earlier one",
+            )
         if index in self.unequal_routes and section.name not in FLAT_READERS:
             cause = (
                 f"joins maps of different sizes ({self.unequal_routes[index]}); "
@@ -87,4 +92,6 @@ class Builder:
         """For keys that darkpy cannot honour, but that leave inference alone."""
         for key in keys:
             if section.is_set(key):
-                self.untrainable.append(section.error(key, "darkpy cannot train with this; remove it"))
+                self.untrainable.append(
+                    section.error(key, "darkpy cannot train with this; remove it")
+                )

@@ -19,7 +19,9 @@ def route(section: Section, net: Builder) -> Value:
     for x in net.sources(section, "layers"):
         channels, remainder = divmod(x.shape.channels, groups)
         if remainder:
-            raise section.error("groups", f"must divide the {x.shape.channels} channels of its source")
+            raise section.error(
+                "groups", f"must divide the {x.shape.channels} channels of its source"
+            )
         parts.append(take(net, x, x.shape._replace(channels=channels), group * channels))
     if len(parts) == 1:
         return parts[0]
@@ -39,7 +41,9 @@ def shortcut(section: Section, net: Builder) -> Value:
     return activate(section, net, y)
 
 
-def _add(section: Section, net: Builder, x: Value, source: Value, alpha: float, beta: float) -> Value:
+def _add(
+    section: Section, net: Builder, x: Value, source: Value, alpha: float, beta: float
+) -> Value:
     """pjreddie's shortcut_cpu: only shared channels, and the larger map only at whole steps."""
     if x.shape == source.shape:
         return net.emit(ops.Add(alpha, beta), x, source)
@@ -49,7 +53,9 @@ def _add(section: Section, net: Builder, x: Value, source: Value, alpha: float, 
             raise section.error("from", f"cannot add a {source.shape} map to a {x.shape} one")
         steps.append(max(1, one.width // other.width))
     shared = Shape(*map(min, x.shape, source.shape))
-    parts = (take(net, value, shared, 0, step) for value, step in zip((x, source), steps, strict=True))
+    parts = (
+        take(net, value, shared, 0, step) for value, step in zip((x, source), steps, strict=True)
+    )
     change = net.emit(ops.Add(alpha - 1, beta), *parts)
     if shared != x.shape:
         change = net.emit(ops.Spread(steps[0]), change, shape=x.shape)
@@ -62,6 +68,8 @@ def scale_channels(section: Section, net: Builder) -> Value:
         raise section.error("from", "takes one layer")
     needed = x.shape._replace(channels=1) if section.flag("scale_wh") else Shape(x.shape.channels)
     if factors.shape != needed:
-        cause = f"to scale a {x.shape} map, the layer before must give {needed}, not {factors.shape}"
+        cause = (
+            f"to scale a {x.shape} map, the layer before must give {needed}, not {factors.shape}"
+        )
         raise section.error("from", cause)
     return activate(section, net, net.emit(ops.Multiply(), x, factors))

@@ -38,7 +38,13 @@ LAYERS: dict[str, Callable[[Section, Builder], Any]] = {
     "upsample": resampling.upsample,
     "yolo": yolo.build,
 }
-ALIASES = {"conv": "convolutional", "conn": "connected", "max": "maxpool", "avg": "avgpool", "soft": "softmax"}
+ALIASES = {
+    "conv": "convolutional",
+    "conn": "connected",
+    "max": "maxpool",
+    "avg": "avgpool",
+    "soft": "softmax",
+}
 UNSUPPORTED = """batchnorm contrastive conv_lstm crnn deconv deconvolutional empty gaussian_yolo gru
     history implicit implicit_add implicit_mul iseg l2norm local local_avg local_avgpool logistic lrn
     lstm normalization reorg reorg3d rnn sam silence"""
@@ -58,7 +64,9 @@ log = logging.getLogger("darkpy")
 class Network:
     """A cfg at one input size. It holds no weights."""
 
-    def __init__(self, sections: list[Section], size: tuple[int, int] | None, lineage: str | None) -> None:
+    def __init__(
+        self, sections: list[Section], size: tuple[int, int] | None, lineage: str | None
+    ) -> None:
         """`size` is (width, height)."""
         if lineage not in (None, *LINEAGES):
             raise DarkpyError(f"unknown lineage {lineage!r}; choose from {', '.join(LINEAGES)}")
@@ -81,7 +89,9 @@ class Network:
         self._require_size()
 
     @staticmethod
-    def read(path: Path, size: tuple[int, int] | None = None, lineage: str | None = None) -> "Network":
+    def read(
+        path: Path, size: tuple[int, int] | None = None, lineage: str | None = None
+    ) -> "Network":
         network = Network(read_cfg(path), size, lineage)
         network._report_unread_keys()
         return network
@@ -147,7 +157,9 @@ class Network:
         self.loss = last.head if isinstance(last.head, Loss) and not detectors else None
         for layer in self.layers:
             if isinstance(layer.head, Loss) and (detectors or layer.output is not last.output):
-                self.untrainable.append(layer.section.error(None, "can be trained only as the last layer"))
+                self.untrainable.append(
+                    layer.section.error(None, "can be trained only as the last layer")
+                )
 
     def _require_size(self) -> None:
         values = self.graph.input, *(node.output for node in self.graph.nodes)
@@ -167,7 +179,9 @@ class Network:
                     reported.add((section.name, key))
                     hint = suggest(key, section.asked)
                     hint = f"; {hint}" if hint.endswith("?") else ""
-                    log.warning("%s: [%s] %s has no effect%s", section.where(key), section.name, key, hint)
+                    log.warning(
+                        "%s: [%s] %s has no effect%s", section.where(key), section.name, key, hint
+                    )
 
     def initial_arrays(self, seed: int = 0, entries: list[Stored] | None = None) -> Arrays:
         """Darknet's initial values, but for the heads' objectness, which starts low."""
@@ -185,7 +199,9 @@ class Network:
         return arrays
 
     def load_arrays(self, path: Path | None, allow_backbone: bool = False, seed: int = 0) -> Arrays:
-        limits.require_memory(8 * sum(e.parameter.size for e in self.stored), "use a smaller network")
+        limits.require_memory(
+            8 * sum(e.parameter.size for e in self.stored), "use a smaller network"
+        )
         if path is None:
             return self.initial_arrays(seed)
         wanted = [entry for entry in self.stored if entry.loaded]
@@ -203,12 +219,18 @@ class Network:
             arrays[entry.parameter] = array
         if len(arrays) < len(wanted):
             last = wanted[len(arrays) - 1].parameter.layer
-            log.warning("%s is a backbone: loaded layers 0 to %d; the rest start afresh", path, last)
-        return arrays | self.initial_arrays(seed, [e for e in self.stored if e.parameter not in arrays])
+            log.warning(
+                "%s is a backbone: loaded layers 0 to %d; the rest start afresh", path, last
+            )
+        return arrays | self.initial_arrays(
+            seed, [e for e in self.stored if e.parameter not in arrays]
+        )
 
     def save_arrays(self, path: Path, arrays: Arrays, seen: int) -> None:
         ordered = ((entry, arrays[entry.parameter]) for entry in self.stored)
-        stored = (array.reshape(len(array), -1).T if entry.flipped else array for entry, array in ordered)
+        stored = (
+            array.reshape(len(array), -1).T if entry.flipped else array for entry, array in ordered
+        )
         weights_format.write_weights(path, stored, seen)
 
 

@@ -34,7 +34,9 @@ def upsample(section: Section, net: Builder) -> Value:
         shape = Shape(channels, height * stride, width * stride)
         return net.emit(ops.Upsample((stride, stride), scale), x, shape=shape)
     if stride == 0 or height % stride or width % stride:
-        raise section.error("stride", f"must be positive, or divide the sides of its {x.shape} input")
+        raise section.error(
+            "stride", f"must be positive, or divide the sides of its {x.shape} input"
+        )
     shape = Shape(channels, height // -stride, width // -stride)
     return net.emit(ops.SumPool((-stride, -stride), scale), x, shape=shape)
 

@@ -21,7 +21,9 @@ def window_shape(section: Section, x: Shape, size: int, stride: ops.Pair, paddin
     """`padding` is the total of both sides."""
     if min(x.height, x.width) + padding < size:
         raise section.error("size", f"the window is larger than its {x} input; use a larger image")
-    height, width = ((side + padding - size) // step + 1 for side, step in zip(x[1:], stride, strict=True))
+    height, width = (
+        (side + padding - size) // step + 1 for side, step in zip(x[1:], stride, strict=True)
+    )
     return Shape(x.channels, height, width)
 
 

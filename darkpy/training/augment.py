@@ -38,7 +38,9 @@ def recolour(out: Array, options: Augmentation, rng: Random) -> None:
         RECOLOUR(out, rng.uniform(-options.hue, options.hue), *scales)
 
 
-def jittered_window(image: Vector, size: Vector, network: Network, rng: Random) -> tuple[Vector, Vector]:
+def jittered_window(
+    image: Vector, size: Vector, network: Network, rng: Random
+) -> tuple[Vector, Vector]:
     """The corner and size, in the image's pixels, of what is stretched over the network's input."""
     head = network.heads[-1]
     if network.lineage == "pjreddie" and network.layers[-1].kind != "detection":
@@ -56,7 +58,9 @@ def jittered_window(image: Vector, size: Vector, network: Network, rng: Random) 
     return near, np.maximum(image - near - far, 0.1 * image)
 
 
-def detector_sample(out: Array, source: Source, network: Network, options: Augmentation, rng: Random) -> Array:
+def detector_sample(
+    out: Array, source: Source, network: Network, options: Augmentation, rng: Random
+) -> Array:
     """Returns the boxes as [objects, (left, top, right, bottom, class)], in fractions of `out`."""
     size = np.array(out.shape[:0:-1])
     found = []
@@ -70,15 +74,21 @@ def detector_sample(out: Array, source: Source, network: Network, options: Augme
         edges = np.sort([-corner / step, (image - corner) / step], axis=0)
         # A quadrant shows the opposite corner of its image, moved to skip the padding there.
         spare = size - (high - low)
-        shift = np.where(low == 0, np.clip(edges[1] - high, 0, spare), np.clip(edges[0], 0, spare) - low)
+        shift = np.where(
+            low == 0, np.clip(edges[1] - high, 0, spare), np.clip(edges[0], 0, spare) - low
+        )
         corner, edges = corner + shift * step, edges - shift
         start, stop = np.clip(edges.round().astype(int), low, high)
         part = out[:, low[1] : high[1], low[0] : high[0]]
         if (start > low).any() or (stop < high).any():
             grey = network.lineage == "pjreddie"
-            part[:] = 0.5 if grey else pixels[::16, ::16].mean((0, 1), np.float32)[:, None, None] / 255
+            part[:] = (
+                0.5 if grey else pixels[::16, ::16].mean((0, 1), np.float32)[:, None, None] / 255
+            )
         if (start < stop).all():
-            x, y = (corner[i] - 0.5 + (np.arange(start[i], stop[i]) + 0.5) * step[i] for i in range(2))
+            x, y = (
+                corner[i] - 0.5 + (np.arange(start[i], stop[i]) + 0.5) * step[i] for i in range(2)
+            )
             resize.resample(out[:, start[1] : stop[1], start[0] : stop[0]], pixels, y, x)
         recolour(part, options, rng)
         points = (to_corners(truth).reshape(-1, 2, 2) * image - corner) / step
@@ -93,7 +103,9 @@ def final_boxes(boxes: Array, size: tuple[int, ...], most: int, rng: Random) -> 
     return rng.permutation(truth[(truth[:, 2:4] * size[::-1] >= 1).all(1)])[:most]
 
 
-def classifier_sample(out: Array, source: Source, classes: int, options: Augmentation, rng: Random) -> Array:
+def classifier_sample(
+    out: Array, source: Source, classes: int, options: Augmentation, rng: Random
+) -> Array:
     """Returns the target probabilities, in which a mosaic's images count by area."""
     size = np.array(out.shape[:0:-1])
     target = np.zeros(classes, np.float32)
@@ -104,10 +116,21 @@ def classifier_sample(out: Array, source: Source, classes: int, options: Augment
         scale = max(1, rng.integers(shortest, longest + 1)) / image.min()
         offset = np.maximum(image * scale - size, 0) * (rng.random(2) - 0.5)
         mirror = (-1 if options.flip and rng.random() < 0.5 else 1), 1
-        to_image = np.diag(pixels.shape[1::-1] / image) @ rotation(rng.uniform(-options.angle, options.angle)) / scale
-        centre = to_image @ (offset + (low - (size - 1) / 2) * mirror) + (np.array(pixels.shape[1::-1]) - 1) / 2
+        to_image = (
+            np.diag(pixels.shape[1::-1] / image)
+            @ rotation(rng.uniform(-options.angle, options.angle))
+            / scale
+        )
+        centre = (
+            to_image @ (offset + (low - (size - 1) / 2) * mirror)
+            + (np.array(pixels.shape[1::-1]) - 1) / 2
+        )
         part = out[:, low[1] : high[1], low[0] : high[0]]
-        WARP(part, pixels.transpose(2, 0, 1), np.column_stack([to_image * mirror, centre]).astype(np.float32).ravel())
+        WARP(
+            part,
+            pixels.transpose(2, 0, 1),
+            np.column_stack([to_image * mirror, centre]).astype(np.float32).ravel(),
+        )
         recolour(part, options, rng)
         target[label] += (high - low).prod() / size.prod()
     smoothing = options.label_smoothing

@@ -40,7 +40,9 @@ class State(NamedTuple):
 class RunFiles:
     def __init__(self, folder: Path, stem: str) -> None:
         self.folder, self.stem = folder, stem
-        self.last, self.best, self.final = (folder / f"{stem}_{k}.weights" for k in ("last", "best", "final"))
+        self.last, self.best, self.final = (
+            folder / f"{stem}_{k}.weights" for k in ("last", "best", "final")
+        )
         self.state = folder / f"{stem}_last.state"
 
     def prepare(self, fresh: bool) -> None:
@@ -48,7 +50,9 @@ class RunFiles:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.folder).close()
-            earlier = [path for path in (self.state, self.last, self.best, self.final) if path.exists()]
+            earlier = [
+                path for path in (self.state, self.last, self.best, self.final) if path.exists()
+            ]
             if fresh and earlier:
                 names = (self.folder / f"{self.stem}_run{number}" for number in itertools.count(1))
                 aside = next(name for name in names if not name.exists())
@@ -57,11 +61,16 @@ class RunFiles:
                     path.rename(aside / path.name)
                 log.warning("Moved an earlier run's files to %s", aside)
         except OSError as problem:
-            raise TrainingError(f"{self.folder}: cannot write here: {reason(problem)}; use --out") from None
+            raise TrainingError(
+                f"{self.folder}: cannot write here: {reason(problem)}; use --out"
+            ) from None
 
     def save_state(self, state: State) -> None:
         """An .npz archive. It holds the weights too, so that one rename replaces everything."""
-        position = state.position._asdict() | {"version": STATE_VERSION, "moments": len(state.moments)}
+        position = state.position._asdict() | {
+            "version": STATE_VERSION,
+            "moments": len(state.moments),
+        }
         members = {
             _member(group, parameter): array
             for group, arrays in enumerate([state.arrays, *state.moments])
@@ -72,8 +81,12 @@ class RunFiles:
 
     def load_state(self, network: Network, moments: int) -> State:
         if not self.state.is_file():
-            raise TrainingError(f"{self.state}: no run to resume; check --out, or leave out --resume")
-        misfit = WeightsError(f"{self.state}: its layers or optimiser differ from those of {network.path}")
+            raise TrainingError(
+                f"{self.state}: no run to resume; check --out, or leave out --resume"
+            )
+        misfit = WeightsError(
+            f"{self.state}: its layers or optimiser differ from those of {network.path}"
+        )
         parameters = [entry.parameter for entry in network.stored]
         try:
             with np.load(self.state) as archive:
@@ -81,13 +94,19 @@ class RunFiles:
                 members = {name: archive[name] for name in archive.files if name != "position"}
                 version, stored_moments = position.pop("version"), position.pop("moments", None)
         except Exception as problem:  # zipfile, NumPy and json each have their own kinds
-            raise WeightsError(f"{self.state}: damaged ({reason(problem)}); train from {self.last} instead") from None
+            raise WeightsError(
+                f"{self.state}: damaged ({reason(problem)}); train from {self.last} instead"
+            ) from None
         if version != STATE_VERSION:
             raise WeightsError(f"{self.state}: written by a newer darkpy; upgrade to resume it")
         wanted = {_member(group, p): p.shape for group in range(1 + moments) for p in parameters}
-        if stored_moments != moments or wanted != {name: array.shape for name, array in members.items()}:
+        if stored_moments != moments or wanted != {
+            name: array.shape for name, array in members.items()
+        }:
             raise misfit
-        arrays, *rest = ({p: members[_member(group, p)] for p in parameters} for group in range(1 + moments))
+        arrays, *rest = (
+            {p: members[_member(group, p)] for p in parameters} for group in range(1 + moments)
+        )
         return State(Position(**position | {"budget": Budget(*position["budget"])}), arrays, rest)
 
 

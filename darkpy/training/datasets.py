@@ -27,7 +27,9 @@ def read_datasets(data: DataFile, network: Network, keys: list[str]) -> list[Dat
     faults: list[str] = []
     if (classes := data.integer("classes")) not in (None, network.classes):
         line = data.options["classes"].line
-        faults.append(f"{data.path}:{line}: classes = {classes}, but {network.path} has {network.classes}")
+        faults.append(
+            f"{data.path}:{line}: classes = {classes}, but {network.path} has {network.classes}"
+        )
     paths = [data.file(key) for key in keys]
     sets = {}
     for path in dict.fromkeys(paths):
@@ -57,12 +59,16 @@ def _read_boxes(images: list[Path], data: DataFile, classes: int, faults: list[s
         truths.append(boxes)
     if dropped:
         places = ", ".join(dropped[:5]) + ", ..." * (len(dropped) > 5)
-        log.warning("Dropped %d box%s of zero size: %s", len(dropped), "es" * (len(dropped) > 1), places)
+        log.warning(
+            "Dropped %d box%s of zero size: %s", len(dropped), "es" * (len(dropped) > 1), places
+        )
     return truths
 
 
 def _read_classes(images: list[Path], data: DataFile, classes: int, faults: list[str]) -> list[Any]:
-    source = data.file("names" if "labels" not in data.options and "names" in data.options else "labels")
+    source = data.file(
+        "names" if "labels" not in data.options and "names" in data.options else "labels"
+    )
     labels = read_names(source)[:classes]
     if len(set(labels)) < classes:
         faults.append(f"{source}: {len(set(labels))} different labels for {classes} classes")

@@ -14,7 +14,9 @@ from darkpy.training import metrics
 from darkpy.training.datasets import Dataset, read_datasets
 
 SCORE_THRESHOLD, NMS_THRESHOLD = 0.005, 0.45  # Darknet's, for mAP
-Tracker = Callable[[Iterable[Any], int], Iterable[Any]]  # wraps results as they come, given their number
+Tracker = Callable[
+    [Iterable[Any], int], Iterable[Any]
+]  # wraps results as they come, given their number
 
 
 def evaluate(
@@ -32,19 +34,29 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score the data file's `valid` list. Returns what `darkpy test --json` prints."""
     if metric not in metrics.METRICS:
-        raise DarkpyError(f"darkpy has no metric {metric!r}; choose from {', '.join(metrics.METRICS)}")
+        raise DarkpyError(
+            f"darkpy has no metric {metric!r}; choose from {', '.join(metrics.METRICS)}"
+        )
     data_file = DataFile(Path(data))
     model = load(cfg, weights, data_file, size, threads, device, lineage)
-    keys = ["valid"] + ["difficult"] * ("difficult" in data_file.options and bool(model.network.heads))
+    keys = ["valid"] + ["difficult"] * (
+        "difficult" in data_file.options and bool(model.network.heads)
+    )
     dataset, *difficult = read_datasets(data_file, model.network, keys)
     if not model.network.heads:
-        return score_classifier(model, dataset, top or data_file.integer("top") or 5, letterbox, track)
+        return score_classifier(
+            model, dataset, top or data_file.integer("top") or 5, letterbox, track
+        )
     if difficult and len(difficult[0].images) != len(dataset.images):
-        raise DataError(f"{data}: the difficult list must have one line for each line of the valid list")
+        raise DataError(
+            f"{data}: the difficult list must have one line for each line of the valid list"
+        )
     return score_detector(model, dataset, metric, letterbox, track, *difficult)
 
 
-def _results(model: Model, dataset: Dataset, work: Callable[[int, int], Any], track: Tracker | None) -> list[Any]:
+def _results(
+    model: Model, dataset: Dataset, work: Callable[[int, int], Any], track: Tracker | None
+) -> list[Any]:
     results = model.each(work, range(len(dataset.images)))
     return list(track(results, len(dataset.images)) if track else results)
 
@@ -60,7 +72,9 @@ def score_detector(
     def work(index: int, threads: int) -> metrics.Matches:
         pixels, truth = model.read(dataset.images[index]), dataset.truths[index]
         found = model.detect_one(pixels, SCORE_THRESHOLD, NMS_THRESHOLD, letterbox, threads)
-        return metrics.match(found, truth, difficult.truths[index] if difficult else truth[:0], metric)
+        return metrics.match(
+            found, truth, difficult.truths[index] if difficult else truth[:0], metric
+        )
 
     labels = np.concatenate(dataset.truths)[:, 4].astype(np.int64)
     counts = np.bincount(labels, minlength=model.network.classes)
@@ -70,14 +84,23 @@ def score_detector(
         "metric": metric,
         "images": len(dataset.images),
         "classes": [
-            {"class_id": number, "name": model.names[number], "ap50": ap, "truths": int(counts[number])}
+            {
+                "class_id": number,
+                "name": model.names[number],
+                "ap50": ap,
+                "truths": int(counts[number]),
+            }
             for number, ap in enumerate(precisions)
         ],
     }
 
 
 def score_classifier(
-    model: Model, dataset: Dataset, top: int = 1, letterbox: bool | None = None, track: Tracker | None = None
+    model: Model,
+    dataset: Dataset,
+    top: int = 1,
+    letterbox: bool | None = None,
+    track: Tracker | None = None,
 ) -> dict[str, Any]:
     model.require_classifier(top)
 

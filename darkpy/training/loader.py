@@ -66,10 +66,14 @@ class Loader:
         shape = self.settings.mini_batch, *network.graph.input.shape
         if len(self._memory.get(number % 2, ())) < math.prod(shape):
             self._memory[number % 2] = allocate(math.prod(shape))
-        batch = MiniBatch(number, network, self._memory[number % 2][: math.prod(shape)].reshape(shape))
+        batch = MiniBatch(
+            number, network, self._memory[number % 2][: math.prod(shape)].reshape(shape)
+        )
         # Small images cost mostly Python's time, which a second thread would only contend for.
         parts = min(shape[0], self.threads if math.prod(shape[1:]) > 20_000 else 1)
-        batch.jobs = [self._pool.submit(self._fill, batch, range(i, shape[0], parts)) for i in range(parts)]
+        batch.jobs = [
+            self._pool.submit(self._fill, batch, range(i, shape[0], parts)) for i in range(parts)
+        ]
         return batch
 
     def _fill(self, batch: MiniBatch, slots: range) -> None:
@@ -89,7 +93,9 @@ class Loader:
         if network.crop:
             batch.crop_draws[slot] = network.crop.draw(rng)
         if not network.heads:
-            batch.truths[slot] = augment.classifier_sample(out, source, network.classes, options, rng)
+            batch.truths[slot] = augment.classifier_sample(
+                out, source, network.classes, options, rng
+            )
             return
         boxes = augment.detector_sample(out, source, network, options, rng)
         if network.crop:
@@ -102,7 +108,10 @@ class Loader:
         pixels = self._decoded.get(index)
         if pixels is None:
             pixels = read_image(self.dataset.images[index], channels)
-            if max(pixels.nbytes * len(self.dataset.images), self._decoded_bytes + pixels.nbytes) <= CACHE_BYTES:
+            if (
+                max(pixels.nbytes * len(self.dataset.images), self._decoded_bytes + pixels.nbytes)
+                <= CACHE_BYTES
+            ):
                 self._decoded[index] = pixels
                 self._decoded_bytes += pixels.nbytes
         return pixels

@@ -21,7 +21,9 @@ class Matches(NamedTuple):
     correct: NDArray[np.bool_]
 
 
-def _best(found: Detections, truth: Array, metric: str) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+def _best(
+    found: Detections, truth: Array, metric: str
+) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
     """For each detection, the truth of its class that it overlaps most, and that overlap."""
     rows, overlaps = np.zeros(len(found), np.int64), np.zeros(len(found))
     if len(truth):
@@ -50,11 +52,15 @@ def match(found: Detections, truth: Array, difficult: Array, metric: str) -> Mat
     return Matches(found.class_id[~ignored], found.confidence[~ignored], correct[~ignored])
 
 
-def average_precisions(matches: list[Matches], truth_counts: NDArray[np.int64], metric: str) -> list[float]:
+def average_precisions(
+    matches: list[Matches], truth_counts: NDArray[np.int64], metric: str
+) -> list[float]:
     """A class with no truths scores 0."""
     classes, scores, correct = map(np.concatenate, zip(*matches, strict=True))
     order = np.lexsort((-scores, classes))
-    by_class = np.split(correct[order], np.searchsorted(classes[order], np.arange(1, len(truth_counts))))
+    by_class = np.split(
+        correct[order], np.searchsorted(classes[order], np.arange(1, len(truth_counts)))
+    )
     results = []
     for hits, truths in zip(by_class, truth_counts, strict=True):
         found = np.cumsum(hits)

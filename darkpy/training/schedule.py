@@ -25,7 +25,9 @@ class Budget(NamedTuple):
     seconds: float
 
     def spent(self, iteration: int, elapsed: float) -> float:
-        shares = (used / limit for used, limit in zip((iteration, elapsed), self, strict=True) if limit)
+        shares = (
+            used / limit for used, limit in zip((iteration, elapsed), self, strict=True) if limit
+        )
         return min(1.0, max(shares))
 
 
@@ -44,7 +46,9 @@ class Schedule:
         if self.policy == "steps":
             steps, scales = net.integers("steps", low=-1), net.numbers("scales")
             if not steps or len(scales) < len(steps):
-                raise net.error("scales" if steps else "policy", "needs steps=, and a scale for each step")
+                raise net.error(
+                    "scales" if steps else "policy", "needs steps=, and a scale for each step"
+                )
             self.steps = list(zip(steps, scales, strict=False))
 
     def rate(self, iteration: int, spent: float, budget: Budget) -> float:
@@ -118,6 +122,8 @@ class Sizes:
             return side, side
         limit = 1.4 if self.spread == 1 else max(self.spread, 1 / self.spread)
         scale = limit if largest else random_scale(rng, limit)
-        width, height = (round(scale * side / self.step + 1) * self.step for side in self.network.size)
+        width, height = (
+            round(scale * side / self.step + 1) * self.step for side in self.network.size
+        )
         grew = width > self.network.size[0] or height > self.network.size[1]
         return self.network.size if scale < 1 and grew else (width, height)

@@ -37,7 +37,9 @@ def read_settings(network: Network) -> Settings:
     if network.untrainable:
         raise network.untrainable[0]
     if not network.heads and not network.loss:
-        raise network.layers[-1].section.error(None, "to train, end with a head, [softmax] or [cost]")
+        raise network.layers[-1].section.error(
+            None, "to train, end with a head, [softmax] or [cost]"
+        )
     if not network.graph.needing_gradient(network.gains).intersection(network.graph.outputs):
         raise net.error(None, "no layer has weights that can be trained")
     batch = net.integer("batch", 1, 1, limits.BATCH)

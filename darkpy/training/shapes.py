@@ -51,7 +51,9 @@ def draw_scene(rng: np.random.Generator) -> tuple[Image.Image, np.ndarray]:
     for (left, top, right, bottom), class_id in zip(boxes.tolist(), classes, strict=True):
         corners, colour = (left, top, right - 1, bottom - 1), _colour(rng)
         if NAMES[class_id] == "triangle":
-            pen.polygon([(left, bottom - 1), corners[2:], ((left + right - 1) / 2, top)], colour, "black")
+            pen.polygon(
+                [(left, bottom - 1), corners[2:], ((left + right - 1) / 2, top)], colour, "black"
+            )
         else:
             (pen.ellipse if NAMES[class_id] == "disc" else pen.rectangle)(corners, colour, "black")
     return picture, np.column_stack([classes, to_centres(boxes / SIDE)])

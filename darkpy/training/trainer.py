@@ -76,7 +76,9 @@ def train(
     if resume:
         state = files.load_state(network, 2 if settings.optimiser.adam else 1)
         if seed not in (None, state.position.seed):
-            raise TrainingError(f"the run being resumed has seed {state.position.seed}; leave out --seed")
+            raise TrainingError(
+                f"the run being resumed has seed {state.position.seed}; leave out --seed"
+            )
         if weights is not None:
             log.warning("Resuming from %s, so %s is not read", files.state, weights)
         budget = _budget(network, max_batches, minutes, state.position.budget)
@@ -91,7 +93,9 @@ def train(
         start = None if weights is None else Path(weights)
         state = State(position, network.load_arrays(start, True, position.seed), [])
     find_names(network, data_file, None)  # checks their count
-    training_set, *others = read_datasets(data_file, network, ["train"] + ["valid"] * ("valid" in data_file.options))
+    training_set, *others = read_datasets(
+        data_file, network, ["train"] + ["valid"] * ("valid" in data_file.options)
+    )
     if network.heads and not any(map(len, training_set.truths)):
         raise TrainingError(f"{data_file.file('train')}: none of its images has a labelled object")
     if not others:
@@ -104,18 +108,26 @@ def train(
         return run.finish(report or (lambda progress: None))
 
 
-def _budget(network: Network, max_batches: int | None, minutes: float | None, earlier: Budget | None = None) -> Budget:
-    if (max_batches is not None and max_batches < 1) or (minutes is not None and not 0 < minutes < math.inf):
+def _budget(
+    network: Network, max_batches: int | None, minutes: float | None, earlier: Budget | None = None
+) -> Budget:
+    if (max_batches is not None and max_batches < 1) or (
+        minutes is not None and not 0 < minutes < math.inf
+    ):
         raise TrainingError("max_batches and minutes must be above 0")
     if max_batches or minutes:
         return Budget(max_batches or 0, 60 * (minutes or 0))
     budget = earlier or Budget(network.options.integer("max_batches", 0), 0)
     if not any(budget):
-        raise network.options.error("max_batches", "set max_batches above 0, or give --max-batches or --minutes")
+        raise network.options.error(
+            "max_batches", "set max_batches above 0, or give --max-batches or --minutes"
+        )
     return budget
 
 
-def learn(engine: Training, network: Network, images: Array, truths: Any, seen: int, *forward: Any) -> float:
+def learn(
+    engine: Training, network: Network, images: Array, truths: Any, seen: int, *forward: Any
+) -> float:
     """One mini-batch forward and backward. Returns its cost: the mean over the heads."""
     engine.forward(images, *forward)
     with np.errstate(all="ignore"):  # the caller stops a run whose cost is not finite
@@ -130,14 +142,22 @@ def learn(engine: Training, network: Network, images: Array, truths: Any, seen: 
 
 class Run:
     def __init__(
-        self, network: Network, settings: Settings, state: State, files: RunFiles, sets: tuple[Dataset, Dataset], threads: int
+        self,
+        network: Network,
+        settings: Settings,
+        state: State,
+        files: RunFiles,
+        sets: tuple[Dataset, Dataset],
+        threads: int,
     ) -> None:
         self.network, self.settings, self.files, self.threads = network, settings, files, threads
         self.position, self.validation_set = state.position, sets[1]
         self.schedule = Schedule(network.options, state.position.seed)
         self.sizes = Sizes(network, state.position.seed)
         self._networks = {network.size: network}
-        self.engine = Training(network.graph, state.arrays, network.gains, settings.optimiser, threads)
+        self.engine = Training(
+            network.graph, state.arrays, network.gains, settings.optimiser, threads
+        )
         if state.moments:
             self.engine.restore_moments(state.moments)
         self.planned = self._network_at(self.position.iteration)
@@ -155,7 +175,9 @@ class Run:
                 iteration = self.position.iteration
                 self.position = self.position._replace(elapsed=time.monotonic() - began)
                 spent = self.position.budget.spent(iteration, self.position.elapsed)
-                due = spent >= 1 or (iteration % self.validation_period == 0 and not interrupted.is_set())
+                due = spent >= 1 or (
+                    iteration % self.validation_period == 0 and not interrupted.is_set()
+                )
                 score = self._validate() if due else None
                 if spent >= 1:
                     self._save_weights(self.files.final, self._finite_arrays())
@@ -164,11 +186,27 @@ class Run:
                     self._save()
                     saved_at = self.position
                 _, _, _, elapsed, loss, best = self.position
-                report(Progress(iteration, spent, elapsed, loss or 0, rate, iteration * self.settings.batch, score))
+                report(
+                    Progress(
+                        iteration,
+                        spent,
+                        elapsed,
+                        loss or 0,
+                        rate,
+                        iteration * self.settings.batch,
+                        score,
+                    )
+                )
                 if spent >= 1:
-                    return Result(self.files.last, self.files.best, self.files.final, iteration, best or 0)
+                    return Result(
+                        self.files.last, self.files.best, self.files.final, iteration, best or 0
+                    )
                 if interrupted.is_set() and saved_at is self.position:
-                    log.warning("Stopped at iteration %d and saved %s; --resume goes on", iteration, self.files.last)
+                    log.warning(
+                        "Stopped at iteration %d and saved %s; --resume goes on",
+                        iteration,
+                        self.files.last,
+                    )
                     raise KeyboardInterrupt
 
     def _iterate(self, elapsed: float) -> float:
@@ -181,16 +219,22 @@ class Run:
             self.engine.resize(network.graph, self.settings.mini_batch)
         for number in range(done * subdivisions, (done + 1) * subdivisions):
             try:
-                batch = self.loader.get(number, network, self._network_at((number + 1) // subdivisions))
+                batch = self.loader.get(
+                    number, network, self._network_at((number + 1) // subdivisions)
+                )
             except (ImageError, LimitError) as problem:
                 if not done:
                     raise
                 self._save()
-                raise TrainingError(f"{problem}. Mend or unlist it, then go on with --resume") from None
+                raise TrainingError(
+                    f"{problem}. Mend or unlist it, then go on with --resume"
+                ) from None
             self.engine.crop_draws[:] = batch.crop_draws
             seen = (number + 1) * self.settings.mini_batch
             masks = int(stream(seed, "dropout", number).integers(2**63))
-            cost += learn(self.engine, network, batch.images, batch.truths, seen, masks, rolling_rate(number))
+            cost += learn(
+                self.engine, network, batch.images, batch.truths, seen, masks, rolling_rate(number)
+            )
         loss = cost / self.settings.batch
         if not math.isfinite(loss):
             raise self._diverged(f"the loss became {loss}")
@@ -202,18 +246,26 @@ class Run:
 
     def _network_at(self, done: int) -> Network:
         budget = self.position.budget
-        closing = budget.spent(done, self.position.elapsed) > max(0.9, 1 - 100 / (budget.iterations or 2000))
+        closing = budget.spent(done, self.position.elapsed) > max(
+            0.9, 1 - 100 / (budget.iterations or 2000)
+        )
         size = self.sizes.at(done, closing)
         if size not in self._networks:
             try:
                 self._networks[size] = self.network.resized(size)
             except (CfgError, WeightsError) as problem:
-                raise TrainingError(f"random= asks for {size[0]}x{size[1]}, but {problem}") from None
+                raise TrainingError(
+                    f"random= asks for {size[0]}x{size[1]}, but {problem}"
+                ) from None
         return self._networks[size]
 
     def _validate(self) -> tuple[str, float]:
         model = Model(self.network, self._finite_arrays(), None, self.threads)
-        key, score = ("map50", evaluation.score_detector) if self.network.heads else ("top1", evaluation.score_classifier)
+        key, score = (
+            ("map50", evaluation.score_detector)
+            if self.network.heads
+            else ("top1", evaluation.score_classifier)
+        )
         try:
             with np.errstate(all="ignore"):
                 value = score(model, self.validation_set)[key]
@@ -240,7 +292,11 @@ class Run:
         return arrays
 
     def _diverged(self, symptom: str) -> TrainingError:
-        kept = f"{self.files.last} is the last good checkpoint" if self.files.last.exists() else "no checkpoint was written"
+        kept = (
+            f"{self.files.last} is the last good checkpoint"
+            if self.files.last.exists()
+            else "no checkpoint was written"
+        )
         return TrainingError(
             f"training diverged: {symptom} after iteration {self.position.iteration}; {kept}. "
             f"Lower learning_rate or raise burn_in in {self.network.path}"
@@ -252,7 +308,9 @@ def _deferred_interrupts() -> Iterator[threading.Event]:
     """The first Ctrl-C or SIGTERM only sets the event; a second acts at once."""
     event = threading.Event()
     main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if main}
+    before = {
+        number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if main
+    }
 
     def restore() -> None:
         for number, handler in before.items():

@@ -18,7 +18,9 @@ def to_corners(boxes: Boxes) -> Boxes:
 
 
 def to_centres(corners: Boxes) -> Boxes:
-    return np.concatenate([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]], axis=1)
+    return np.concatenate(
+        [(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]], axis=1
+    )
 
 
 def pairwise_iou(a: Boxes, b: Boxes) -> NDArray[Any]:
@@ -31,7 +33,11 @@ def pairwise_iou(a: Boxes, b: Boxes) -> NDArray[Any]:
 
 
 def suppress(
-    boxes: Boxes, scores: NDArray[np.float32], classes: NDArray[np.int64], threshold: float, exponent: float = 0
+    boxes: Boxes,
+    scores: NDArray[np.float32],
+    classes: NDArray[np.int64],
+    threshold: float,
+    exponent: float = 0,
 ) -> NDArray[np.int64]:
     """The indices that survive per-class suppression, best first.
 

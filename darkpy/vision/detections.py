@@ -38,13 +38,17 @@ class Detections:
         return len(self.confidence)
 
     def __repr__(self) -> str:
-        found = (f"{name} {score:.0%}" for name, score in zip(self.names, self.confidence, strict=True))
+        found = (
+            f"{name} {score:.0%}" for name, score in zip(self.names, self.confidence, strict=True)
+        )
         return f"<Detections: {', '.join(found) or 'none'}>"
 
     def to_objects(self) -> list[dict[str, Any]]:
         """The `objects` of Darknet's result.json."""
         keys = "center_x", "center_y", "width", "height"
-        boxes, scores = (array.astype(float).round(6).tolist() for array in (self.relative, self.confidence))
+        boxes, scores = (
+            array.astype(float).round(6).tolist() for array in (self.relative, self.confidence)
+        )
         return [
             {
                 "class_id": number,

@@ -11,7 +11,9 @@ from darkpy.vision.images import Pixels
 
 def class_colour(class_id: int) -> tuple[int, ...]:
     """Light enough for black text. Steps of the golden ratio keep neighbours' hues apart."""
-    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb((0.3 + class_id * 0.618) % 1, 0.6, 1))
+    return tuple(
+        round(255 * part) for part in colorsys.hsv_to_rgb((0.3 + class_id * 0.618) % 1, 0.6, 1)
+    )
 
 
 @functools.lru_cache(maxsize=16)

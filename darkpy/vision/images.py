@@ -15,17 +15,33 @@ Pixels = NDArray[np.uint8]
 ImageLike = PathLike | Image.Image | Pixels
 
 FORMATS = "JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF"
-SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".webp", ".tif", ".tiff"}
+SUFFIXES = {
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".ppm",
+    ".pgm",
+    ".webp",
+    ".tif",
+    ".tiff",
+}
 
 
 def read_image(source: ImageLike, channels: int = 3, bgr: bool = False) -> Pixels:
     """Upright, contiguous, and RGB or grey. `bgr` describes an array's channel order."""
     if channels not in (1, 3):
-        raise ImageError(f"the network takes {channels} channels, and images have 1 or 3; call forward")
+        raise ImageError(
+            f"the network takes {channels} channels, and images have 1 or 3; call forward"
+        )
     if isinstance(source, np.ndarray):
         return _from_array(source, channels, bgr)
     if not isinstance(source, str | os.PathLike | Image.Image):
-        raise ImageError(f"expected a path, a Pillow image or a uint8 array, not {type(source).__name__}")
+        raise ImageError(
+            f"expected a path, a Pillow image or a uint8 array, not {type(source).__name__}"
+        )
     name = "the image" if isinstance(source, Image.Image) else str(source)
     try:
         if isinstance(source, Image.Image):
@@ -46,7 +62,9 @@ def _require_size(width: int, height: int, name: str) -> None:
     if width * height == 0:
         raise ImageError(f"{name} has no pixels")
     if width * height > limits.IMAGE_PIXELS:
-        raise LimitError(f"{name}: {width}x{height} is more than {limits.IMAGE_PIXELS:,} pixels; shrink it")
+        raise LimitError(
+            f"{name}: {width}x{height} is more than {limits.IMAGE_PIXELS:,} pixels; shrink it"
+        )
 
 
 def _from_pillow(image: Image.Image, channels: int, name: str) -> Pixels:
@@ -56,7 +74,9 @@ def _from_pillow(image: Image.Image, channels: int, name: str) -> Pixels:
     if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     elif image.mode == "F":
-        raise ImageError(f"{name}: its pixels are floats of unknown range; save it with 8 or 16 bits")
+        raise ImageError(
+            f"{name}: its pixels are floats of unknown range; save it with 8 or 16 bits"
+        )
     elif image.mode == "P":
         image = image.convert("RGBA")
     mode = "RGB" if channels == 3 else "L"

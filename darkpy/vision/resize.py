@@ -27,7 +27,9 @@ class Frame(NamedTuple):
         return (boxes * scale + shift).astype(np.float32)
 
     def inverse(self) -> "Frame":
-        return Frame(-self.left / self.width, -self.top / self.height, 1 / self.width, 1 / self.height)
+        return Frame(
+            -self.left / self.width, -self.top / self.height, 1 / self.width, 1 / self.height
+        )
 
 
 def resample(out: Planes, pixels: Pixels, rows: Positions, columns: Positions) -> None:

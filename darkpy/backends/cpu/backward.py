@@ -117,7 +117,9 @@ def pass_gradient(
 ) -> None:
     out, accumulate = plan.write_gradient(node.inputs[0])
     maps = [out, gradient, plan.view(node.inputs[0])]
-    plan.per_pixel("activation gradient", INPUT_GRADIENT.of(op.name), maps, affine, accumulate, op.slope)
+    plan.per_pixel(
+        "activation gradient", INPUT_GRADIENT.of(op.name), maps, affine, accumulate, op.slope
+    )
 
 
 def batch_norm_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
@@ -168,7 +170,9 @@ def dropout(plan: TrainingPlan, node: Node, out: View, x: View, accumulate: bool
     run = plan.pixel_runs(out)
     first = node.layer * 0x9E3779B9 + run.start * x.shape[3]  # layers start far apart
     maps = (view.pixels().at(run) for view in (out, x, base(out, accumulate)))
-    plan.step("dropout", [Call(DROPOUT, (*maps, plan.seed, first, node.op.probability))], len(first))
+    plan.step(
+        "dropout", [Call(DROPOUT, (*maps, plan.seed, first, node.op.probability))], len(first)
+    )
 
 
 def dropout_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:

@@ -48,10 +48,14 @@ def sum_blocks(plan: Plan, out: View, x: View, op: ops.SumPool, accumulate: bool
     block = x.at(image, Span(row * op.block[0], op.block[0]), ALL, run)
     block = block.expand(1, (width, op.block[1]), (op.block[1], 1)).transpose(1, 0, 2, 3)
     part = out.at(image, row, ALL, run)
-    plan.step("sum pool", [Call(SUM_ROWS, (part, block, base(part, accumulate), op.scale))], len(row))
+    plan.step(
+        "sum pool", [Call(SUM_ROWS, (part, block, base(part, accumulate), op.scale))], len(row)
+    )
 
 
-def repeat_blocks(plan: Plan, out: View, x: View, op: ops.Upsample, accumulate: bool = False) -> None:
+def repeat_blocks(
+    plan: Plan, out: View, x: View, op: ops.Upsample, accumulate: bool = False
+) -> None:
     images, height, width, _ = x.shape
     _, (image, row) = product(blocks(images, 1), blocks(height, 1))
     part = out.at(image, Span(row * op.block[0], op.block[0]))
@@ -136,7 +140,13 @@ def crop_input(plan: Plan, node: Node, draws: View) -> None:
     out = plan.planar[node.output] = View.new("arena", plan.batch, *node.output.shape)
     image = blocks(plan.batch, 1).start
     recoloured = View.new("scratch", *node.inputs[0].shape)
-    arguments = out.at(image), plan.input.at(image), recoloured, draws.at(image), int(node.op.adjust)
+    arguments = (
+        out.at(image),
+        plan.input.at(image),
+        recoloured,
+        draws.at(image),
+        int(node.op.adjust),
+    )
     plan.step("crop", [Call(crop.CROP, arguments)], plan.batch)
 
 

@@ -38,13 +38,17 @@ class Inference:
         self._values = View.of(self._layout.pack(arrays))
         self._idle: defaultdict[tuple[int, int], list[Runnable]] = defaultdict(list)
         # Images in a group share each read of the weights, but push each other's maps out of cache.
-        largest = max(value.shape.size for value in (graph.input, *(n.output for n in self.graph.nodes)))
+        largest = max(
+            value.shape.size for value in (graph.input, *(n.output for n in self.graph.nodes))
+        )
         fitting = max(self._layout.size, threads * cache_floats()) // (2 * largest)
         self.group = min(LARGEST_GROUP, max(1, fitting))
 
     def forward(self, images: Array) -> list[Array]:
         """Contiguous [images, channels, height, width] in; new arrays like it out."""
-        results = [np.empty((len(images), *value.shape), np.float32) for value in self.graph.outputs]
+        results = [
+            np.empty((len(images), *value.shape), np.float32) for value in self.graph.outputs
+        ]
         first = 0
         while first < len(images):
             count = 1 << min(len(images) - first, self.group).bit_length() - 1  # few sizes to plan

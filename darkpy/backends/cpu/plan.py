@@ -64,7 +64,9 @@ class Region(NamedTuple):
 
 
 class Plan:
-    def __init__(self, graph: Graph, batch: int, threads: int, layout: Layout, values: View) -> None:
+    def __init__(
+        self, graph: Graph, batch: int, threads: int, layout: Layout, values: View
+    ) -> None:
         self.graph, self.batch, self.threads = graph, batch, threads
         self.layout, self.values = layout, values
         self.lanes = target.current().lanes
@@ -118,7 +120,9 @@ class Plan:
         parts = parts or self.parts(math.prod(shape))
         rows = split(height, ceil_div(parts, images), row_unit)
         (image_spans, row_spans), (index, _) = product(split(images, parts), rows)
-        return Region(image_spans, row_spans, Span(0, width), Span(0, channels), np.arange(len(index)))
+        return Region(
+            image_spans, row_spans, Span(0, width), Span(0, channels), np.arange(len(index))
+        )
 
     def pixel_runs(self, view: View) -> Span:
         return split(math.prod(view.shape[:3]), self.parts(math.prod(view.shape)))

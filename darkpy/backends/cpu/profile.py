@@ -54,7 +54,10 @@ def machine_rates(graph: Graph, threads: int) -> tuple[float, float]:
     plan.step("peak", [multiply(plan, Store.plain(out), a, 1, b)], threads)
     memory = allocate(1 << 26)
     memory.fill(1)
-    source, total = View.of(memory).split(0, 16).at(None, None, blocks(1 << 22, 1 << 16)), View.new("scratch", 1, 16)
+    source, total = (
+        View.of(memory).split(0, 16).at(None, None, blocks(1 << 22, 1 << 16)),
+        View.new("scratch", 1, 16),
+    )
     plan.step("bandwidth", [Call(SUM_ROWS, (total, source.at(ALL), total, 0.0))], 64)
     program = Program(plan.steps, threads, [])
     peak, read = median_seconds([lambda: program.run(0, 1), lambda: program.run(1, 2)], 0.2)
@@ -66,18 +69,37 @@ def measure(program: Program, graph: Graph, batch: int, training: bool, seconds:
     images = np.random.default_rng(0).random((batch, *graph.input.shape), np.float32)
     program.lend(images)
     (total,) = median_seconds([program.run], seconds / 2)
-    runs = [list(run) for _, run in itertools.groupby(range(len(program.steps)), lambda i: program.steps[i].layer)]
+    runs = [
+        list(run)
+        for _, run in itertools.groupby(range(len(program.steps)), lambda i: program.steps[i].layer)
+    ]
     parts = [lambda run=run: program.run(run[0], run[-1] + 1) for run in runs]
     overhead, *times = median_seconds([lambda: program.run(0, 0), *parts], seconds / 2)  # type: ignore[list-item]
     layers = sorted({step.layer for step in program.steps})
     rows = []
-    for layer, end in itertools.pairwise([*layers, graph.nodes[-1].layer + 1 if graph.nodes else 1]):
+    for layer, end in itertools.pairwise(
+        [*layers, graph.nodes[-1].layer + 1 if graph.nodes else 1]
+    ):
         nodes = [node for node in graph.nodes if layer <= node.layer < end]
         floats = sum(parameter.size for node in nodes for parameter in node.parameters)
-        floats += batch * (nodes[0].inputs[0].shape.size + nodes[-1].output.shape.size) if nodes else 0
+        floats += (
+            batch * (nodes[0].inputs[0].shape.size + nodes[-1].output.shape.size) if nodes else 0
+        )
         floor = max(batch * sum(node.flops for node in nodes) / peak, 4 * floats / bandwidth)
-        spent = sum(max(t - overhead, 0) for t, run in zip(times, runs, strict=True) if program.steps[run[0]].layer == layer)
+        spent = sum(
+            max(t - overhead, 0)
+            for t, run in zip(times, runs, strict=True)
+            if program.steps[run[0]].layer == layer
+        )
         labels = dict.fromkeys(step.label for step in program.steps if step.layer == layer)
-        shown = [label for label in labels if label.startswith(("winograd", "direct", "depthwise"))] if training else []
-        rows.append(LayerTime(layer, ", ".join(shown or labels), 1e3 * spent, 1e3 * floor * (3 if training else 1)))
+        shown = (
+            [label for label in labels if label.startswith(("winograd", "direct", "depthwise"))]
+            if training
+            else []
+        )
+        rows.append(
+            LayerTime(
+                layer, ", ".join(shown or labels), 1e3 * spent, 1e3 * floor * (3 if training else 1)
+            )
+        )
     return Timing(1e3 * total, peak / 1e9, bandwidth / 1e9, rows)

@@ -32,7 +32,9 @@ class Step(NamedTuple):
 class Program:
     """Runs one batch size on its own memory, so one thread at a time may call it."""
 
-    def __init__(self, steps: list[Step], thread_count: int, kept: list[tuple[Buffer, int]]) -> None:
+    def __init__(
+        self, steps: list[Step], thread_count: int, kept: list[tuple[Buffer, int]]
+    ) -> None:
         """`kept` pairs each buffer that the caller reads or writes with the step it does so before."""
         self.steps, self.threads = steps, thread_count
         cache.load([threads.RUNNER, *(call.kernel for step in steps for call in step.calls)])
@@ -63,7 +65,9 @@ class Program:
     def array(self, view: View) -> NDArray[np.float32]:
         """A NumPy view of a kept arena buffer."""
         offset = view.buffer.address - self._arena.ctypes.data + 4 * view.offset
-        return np.ndarray(view.shape, np.float32, self._arena, offset, [4 * s for s in view.strides])
+        return np.ndarray(
+            view.shape, np.float32, self._arena, offset, [4 * s for s in view.strides]
+        )
 
     def _place(self, kept: list[tuple[Buffer, int]]) -> None:
         uses: dict[Buffer, list[int]] = {}
@@ -151,7 +155,9 @@ def first_fit(lives: dict[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], 
     offsets: dict[Buffer, int] = {}
     placed: list[tuple[int, int, int]] = []  # start, end and last step of each living buffer
     total = 0
-    for buffer, (first, last) in sorted(lives.items(), key=lambda pair: (pair[1][0], -pair[0].size)):
+    for buffer, (first, last) in sorted(
+        lives.items(), key=lambda pair: (pair[1][0], -pair[0].size)
+    ):
         placed = sorted(entry for entry in placed if entry[2] >= first)
         size, offset = round_up(buffer.size, LINE) + LINE, 0
         for start, end, _ in placed:

@@ -37,7 +37,12 @@ class Training:
     """
 
     def __init__(
-        self, graph: Graph, arrays: Arrays, gains: dict[Parameter, float], optimiser: Optimiser, threads: int
+        self,
+        graph: Graph,
+        arrays: Arrays,
+        gains: dict[Parameter, float],
+        optimiser: Optimiser,
+        threads: int,
     ) -> None:
         """`gains` multiplies the learning rate of each trainable parameter. Uses up `arrays`."""
         self.threads, self.optimiser, self._gains = threads, optimiser, gains
@@ -72,9 +77,13 @@ class Training:
         self._plan = plan
         kept = [(view.buffer, self.turn) for view in outputs + deltas]
         self.program = Program(plan.steps, self.threads, kept)
-        self.outputs, self.deltas = ([self.program.array(v) for v in vs] for vs in (outputs, deltas))
+        self.outputs, self.deltas = (
+            [self.program.array(v) for v in vs] for vs in (outputs, deltas)
+        )
 
-    def forward(self, images: Array, seed: int, rolling_rate: float, replace_unset: bool = True) -> None:
+    def forward(
+        self, images: Array, seed: int, rolling_rate: float, replace_unset: bool = True
+    ) -> None:
         """`seed` draws dropout's masks. Rolling statistics move by `rolling_rate`.
 
         With `replace_unset`, those that are still all zero take the batch's values outright.

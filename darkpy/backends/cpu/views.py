@@ -116,10 +116,16 @@ class View(NamedTuple):
                 continue
             elif key != ALL:
                 chosen = range(size)[key]
-                offset, size, stride = offset + chosen.start * stride, len(chosen), stride * chosen.step
+                offset, size, stride = (
+                    offset + chosen.start * stride,
+                    len(chosen),
+                    stride * chosen.step,
+                )
             shape.append(size)
             strides.append(stride)
-        return View(self.buffer, offset, (*shape, *self.shape[axis:]), (*strides, *self.strides[axis:]))
+        return View(
+            self.buffer, offset, (*shape, *self.shape[axis:]), (*strides, *self.strides[axis:])
+        )
 
     def transpose(self, *axes: int) -> "View":
         shape, strides = (tuple(old[axis] for axis in axes) for old in (self.shape, self.strides))
@@ -149,7 +155,9 @@ class View(NamedTuple):
             size = size * self.shape[axis]
         return self._splice(first, count, [size], [self.strides[first + count - 1]])
 
-    def _splice(self, axis: int, count: int, shape: Sequence[Any], strides: Sequence[int]) -> "View":
+    def _splice(
+        self, axis: int, count: int, shape: Sequence[Any], strides: Sequence[int]
+    ) -> "View":
         return View(
             self.buffer,
             self.offset,

@@ -22,7 +22,9 @@ class AnchoredHead(DetectionHead):
         count = section.integer("num", 1, 1, 1 << 12)
         anchors = section.numbers("anchors", low=1e-30) or [0.5] * (2 * count)
         if len(anchors) < 2 * count:
-            raise section.error("anchors", f"num={count} needs {2 * count} numbers, not {len(anchors)}")
+            raise section.error(
+                "anchors", f"num={count} needs {2 * count} numbers, not {len(anchors)}"
+            )
         self.anchors = np.array(anchors[: 2 * count], np.float32).reshape(count, 2)
         self.most_boxes = section.integer("max", pjreddie_most if net.pjreddie else 200, 1)
         self.multi_scale = section.number("random", 0, 0, 8)
@@ -33,7 +35,9 @@ class AnchoredHead(DetectionHead):
             rule = f"{anchors} anchors x (5 + {self.classes} classes)"
             if net.layers and net.layers[-1].kind == "convolutional":
                 head = f"the [{self.section.name}] at line {self.section.line}"
-                raise net.layers[-1].section.error("filters", f"{head} needs filters={needed}: {rule}")
+                raise net.layers[-1].section.error(
+                    "filters", f"{head} needs filters={needed}: {rule}"
+                )
             raise self.section.error("classes", f"needs {needed} channels, not {found}: {rule}")
 
     def initialise(self, biases: Array) -> None:

@@ -21,7 +21,9 @@ class Candidates(NamedTuple):
     def above(threshold: float, boxes: Array, scores: Array) -> "Candidates":
         """`scores` is [boxes, classes]."""
         rows, classes = np.divmod(np.flatnonzero(scores > threshold), scores.shape[1])
-        return Candidates(boxes[rows].astype(np.float32, copy=False), scores[rows, classes], classes)
+        return Candidates(
+            boxes[rows].astype(np.float32, copy=False), scores[rows, classes], classes
+        )
 
 
 class Loss(ABC):

@@ -29,16 +29,29 @@ class Detection(DetectionHead):
             raise section.error("forced", "needs num=2 or more")
         self.scales = loss_scales(section)
         self.most_boxes = section.integer("max", self.most_boxes, 1)
-        needed, found = self.side**2 * (self.classes + 5 * self.boxes), net.previous(section).shape.size
+        needed, found = (
+            self.side**2 * (self.classes + 5 * self.boxes),
+            net.previous(section).shape.size,
+        )
         if found != needed:
-            rule = f"{self.side}x{self.side} cells x ({self.classes} classes + 5 x {self.boxes} boxes)"
-            raise section.error(None, f"the layer before gives {found} values and must give {needed}: {rule}")
+            rule = (
+                f"{self.side}x{self.side} cells x ({self.classes} classes + 5 x {self.boxes} boxes)"
+            )
+            raise section.error(
+                None, f"the layer before gives {found} values and must give {needed}: {rule}"
+            )
 
     def _parts(self, flat: Array) -> tuple[Array, Array, Array]:
         """Views: classes [cells, classes], confidence [cells, boxes] and boxes [cells, boxes, 4]."""
         cells = self.side**2
-        classes, confidence, boxes = np.split(flat, [cells * self.classes, cells * (self.classes + self.boxes)])
-        return classes.reshape(cells, -1), confidence.reshape(cells, -1), boxes.reshape(cells, -1, 4)
+        classes, confidence, boxes = np.split(
+            flat, [cells * self.classes, cells * (self.classes + self.boxes)]
+        )
+        return (
+            classes.reshape(cells, -1),
+            confidence.reshape(cells, -1),
+            boxes.reshape(cells, -1, 4),
+        )
 
     def _predictions(self, raw: Array) -> tuple[Array, Array, Array]:
         classes, confidence, boxes = self._parts(raw.transpose(2, 0, 1).flatten())

@@ -41,7 +41,15 @@ class Region(AnchoredHead):
         delta.fill(0)
         deltas, slots = self.slots(delta), self.slots(raw)
         for image_delta, image, truth in zip(deltas, slots, truths, strict=True):
-            REGION_LOSS(image_delta, image, truth, self.anchors, seen < PRIOR_IMAGES, *self.flags, *self.scales)
+            REGION_LOSS(
+                image_delta,
+                image,
+                truth,
+                self.anchors,
+                seen < PRIOR_IMAGES,
+                *self.flags,
+                *self.scales,
+            )
         cost = squares(delta)
         squashed = sigmoid(slots[..., [0, 1, 4]])
         deltas[..., [0, 1, 4]] *= squashed * (1 - squashed)

@@ -29,7 +29,11 @@ class Yolo(AnchoredHead):
         new_coords = section.flag("new_coords")
         # With new_coords the layer before applies the sigmoid, except in cfgs from late 2020.
         before = net.layers[-1] if net.layers else None
-        linear = before and before.kind == "convolutional" and before.section.text("activation") == "linear"
+        linear = (
+            before
+            and before.kind == "convolutional"
+            and before.section.text("activation") == "linear"
+        )
         self.options = YoloOptions(
             pjreddie=net.pjreddie,
             new_coords=new_coords,
@@ -53,27 +57,55 @@ class Yolo(AnchoredHead):
         self.class_weights = np.ones(self.classes, np.float32)
         if counts := section.integers("counters_per_class"):
             if len(counts) != self.classes:
-                raise section.error("counters_per_class", f"needs {self.classes} counts, one for each class")
-            self.class_weights[:] = np.minimum(max(*counts, 1) / np.maximum(counts, 1), self.options.max_delta)
+                raise section.error(
+                    "counters_per_class", f"needs {self.classes} counts, one for each class"
+                )
+            self.class_weights[:] = np.minimum(
+                max(*counts, 1) / np.maximum(counts, 1), self.options.max_delta
+            )
         else:  # Darknet applies cls_normalizer only together with the counts
             self.options = self.options._replace(cls_normalizer=1)
-        exponents = {"default": 0, "cornersnms": 0, "greedynms": 0.6, "diounms": section.positive("beta_nms", 0.6)}
+        exponents = {
+            "default": 0,
+            "cornersnms": 0,
+            "greedynms": 0.6,
+            "diounms": section.positive("beta_nms", 0.6),
+        }
         self.nms_exponent = exponents[section.choice("nms_kind", "default", exponents)]
 
     def decode(self, raw: Array, threshold: float) -> Candidates:
         options = self.options
-        slots, cells, anchor = self.likely(raw, threshold if options.activated else logit_below(threshold))
+        slots, cells, anchor = self.likely(
+            raw, threshold if options.activated else logit_below(threshold)
+        )
         values = slots if options.activated else sigmoid(slots)
         offsets = values[:, :2] * options.scale_x_y - (options.scale_x_y - 1) / 2
-        growth = 4 * values[:, 2:4] ** 2 if options.new_coords else np.exp(np.minimum(slots[:, 2:4], LARGEST_EXPONENT))
-        boxes = np.concatenate([(cells + offsets) / raw.shape[1::-1], growth * self.anchors[self.mask[anchor]]], axis=1)
+        growth = (
+            4 * values[:, 2:4] ** 2
+            if options.new_coords
+            else np.exp(np.minimum(slots[:, 2:4], LARGEST_EXPONENT))
+        )
+        boxes = np.concatenate(
+            [(cells + offsets) / raw.shape[1::-1], growth * self.anchors[self.mask[anchor]]], axis=1
+        )
         return Candidates.above(threshold, boxes, values[:, 4:5] * values[:, 5:])
 
     def loss(self, delta: Array, raw: Array, truths: list[Array], seen: int) -> float:
         totals = np.zeros(4, np.float32)
         options = np.array(self.options, np.float32)
-        for image_delta, image, truth in zip(self.slots(delta), self.slots(raw), truths, strict=True):
-            YOLO_LOSS(image_delta, totals, image, truth, self.anchors, self.mask, self.class_weights, options)
+        for image_delta, image, truth in zip(
+            self.slots(delta), self.slots(raw), truths, strict=True
+        ):
+            YOLO_LOSS(
+                image_delta,
+                totals,
+                image,
+                truth,
+                self.anchors,
+                self.mask,
+                self.class_weights,
+                options,
+            )
         if self.delta_normalizer != 1:
             delta *= self.delta_normalizer
         box_squares, other_squares, misfit, assigned = totals.tolist()

@@ -78,7 +78,11 @@ def recolour(image: Floats3, hue: float, saturation: float, exposure: float) -> 
                 for channel in range(channels):
                     store(image, (channel, y, x), _unit(load(image, (channel, y, x)) * exposure))
                 continue
-            red, green, blue = load(image, (0, y, x)), load(image, (1, y, x)), load(image, (2, y, x))
+            red, green, blue = (
+                load(image, (0, y, x)),
+                load(image, (1, y, x)),
+                load(image, (2, y, x)),
+            )
             value = maximum(red, maximum(green, blue))
             chroma = value - minimum(red, minimum(green, blue))
             lead = where(red >= value, green - blue, where(green >= value, blue - red, red - green))

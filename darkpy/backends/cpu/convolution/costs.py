@@ -81,7 +81,9 @@ def _direct(
                 fetched += columns * depth
             each = product_cycles(largest, depth, columns / lanes) + FETCH * fetched
             tasks = image_parts * row_parts * parts
-            options.append((finish_time(tasks, each, each * mean / largest, threads), strips, parts))
+            options.append(
+                (finish_time(tasks, each, each * mean / largest, threads), strips, parts)
+            )
     return min(options)
 
 
@@ -133,7 +135,11 @@ def _winograd(
         panel_floats = points * channels * width
         transforming = points * channels * vectors * WEIGHT_TRANSFORM
         for first in (False, True)[: 1 + (panels * panel_floats <= MOST_TRANSFORMED)]:
-            chunk = channels if first else min(channels, max(32, cache // 3 // (points * width) // 16 * 16))
+            chunk = (
+                channels
+                if first
+                else min(channels, max(32, cache // 3 // (points * width) // 16 * 16))
+            )
             chunks = ceil_div(channels, chunk)
             for parts in part_counts(panels, threads):
                 run = ceil_div(panels, parts)
@@ -148,7 +154,9 @@ def _winograd(
                 fixed = run * missed * FETCH * panel_floats
                 fixed += 0 if first else run * (transforming + chunks * TASK / 3)
                 tasks = math.prod(patches) * parts
-                time = finish_time(tasks, fixed + per_tile * largest, fixed + per_tile * mean, threads)
+                time = finish_time(
+                    tasks, fixed + per_tile * largest, fixed + per_tile * mean, threads
+                )
                 if first:
                     time += STEP + panels * (transforming / threads + 2 * FETCH * panel_floats)
                 options.append(Blocking(time, tiling, patches, parts, chunk, first))

@@ -75,7 +75,10 @@ def convolve_chain(plan: Plan, x: View, stages: list[tuple[Filter, Output]]) -> 
     for (filt, output), region in zip(stages, regions, strict=True):
         top = filt.top(region.rows) - first_row
         if output is not last:  # this strip alone is kept, in scratch
-            output.view, first_row = scratch_map(*(span.size for span in region[:4])), region.rows.start
+            output.view, first_row = (
+                scratch_map(*(span.size for span in region[:4])),
+                region.rows.start,
+            )
             region = Region(*(Span(0, span.size) for span in region[:4]), 0)  # type: ignore[call-arg]
         store, after = output.store(region, as_matrix=not filt.depthwise)
         if filt.depthwise:
@@ -121,11 +124,15 @@ def windows(
     return x.transpose(5, 0, 1, 3, 6, 2, 4), calls
 
 
-def dense_call(plan: Plan, store: Store, a: View, weights: View, upcoming: View | None = None) -> Call:
+def dense_call(
+    plan: Plan, store: Store, a: View, weights: View, upcoming: View | None = None
+) -> Call:
     groups = weights.shape[0]
     out, residual = (by_group(view, groups) for view in (store.out, store.residual))
     bias = store.bias.expand(0, (groups, out.shape[2]), (most(out.shape[2]), 1))
-    return multiply(plan, store._replace(out=out, bias=bias, residual=residual), a, 3, weights, upcoming)
+    return multiply(
+        plan, store._replace(out=out, bias=bias, residual=residual), a, 3, weights, upcoming
+    )
 
 
 def by_group(view: View, groups: int) -> View:
@@ -168,7 +175,9 @@ def weight_gradient(plan: Plan, x: View, gradient: View, filt: Filter) -> None:
     a = a.at(ALL, ALL, ALL, ALL, block_of_a).transpose(0, 4, 5, 6, 1, 2, 3)
     b = by_group(gradient.at(image_span, rows), groups).at(ALL, None, ALL, columns)
     if panels > 1:  # rows far apart would crowd into a few cache sets
-        packed = View.new("scratch", *b.shape[:3], panel_width).at(ALL, ALL, ALL, Span(0, columns.size))
+        packed = View.new("scratch", *b.shape[:3], panel_width).at(
+            ALL, ALL, ALL, Span(0, columns.size)
+        )
         calls.append(Call(BLEND, (packed, b, zeros(*b.shape), 1.0, 0.0)))
         b = packed
     b = b.at(ALL, ALL, ALL, Span(0, round_up(columns.size, plan.lanes)))

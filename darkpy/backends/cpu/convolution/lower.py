@@ -24,7 +24,9 @@ def forward(plan: Plan, nodes: list[Node], with_moments: bool = False) -> Output
         op = node.op
         bias = plan.parameter(op.bias) if op.bias else None
         residual = plan.view(node.inputs[1]) if len(node.inputs) > 1 else None
-        output = Output(plan.view(node.output), bias, op.activation, residual, op.pooled, with_moments)
+        output = Output(
+            plan.view(node.output), bias, op.activation, residual, op.pooled, with_moments
+        )
         stages.append((Filter.of(op, plan.parameter(op.weights)), output))
     if len(stages) > 1:
         direct.convolve_chain(plan, x, stages)
@@ -75,7 +77,9 @@ def winograd_kind(filt: Filter) -> str | None:
 def direct_cycles(plan: Plan, shape: tuple[int, ...], channels: int) -> float:
     """For a dense 3x3 convolution with an output of this shape."""
     images, height, width, filters = shape
-    return costs.direct(images, height, width, 9 * channels, channels, filters, False, plan.threads)[0]
+    return costs.direct(
+        images, height, width, 9 * channels, channels, filters, False, plan.threads
+    )[0]
 
 
 def convolve(plan: Plan, x: View, filt: Filter, output: Output) -> None:
@@ -131,15 +135,21 @@ def input_gradient(plan: Plan, out: View, accumulate: bool, gradient: View, filt
             backwards = slice(None, None, -1)
             weights = transposed(plan, filt, filters, backwards, backwards)
             output = Output(out, residual=out if accumulate else None)
-            winograd.convolve(plan, gradient, Filter(weights, (1, 1), (1, 1), (0, 0)), output, blocking)
+            winograd.convolve(
+                plan, gradient, Filter(weights, (1, 1), (1, 1), (0, 0)), output, blocking
+            )
             return
     rows, columns = (phases(filt, axis, out.shape[1 + axis]) for axis in range(2))
-    if not accumulate and len(rows) * len(columns) < math.prod(map(min, filt.stride, out.shape[1:])):
+    if not accumulate and len(rows) * len(columns) < math.prod(
+        map(min, filt.stride, out.shape[1:])
+    ):
         plan.clear(out)  # some inputs are read by no tap
     for y in rows:
         for x in columns:
             weights = transposed(plan, filt, filters, y.taps, x.taps)
-            part = out.at(ALL, slice(y.first, None, filt.stride[0]), slice(x.first, None, filt.stride[1]))
+            part = out.at(
+                ALL, slice(y.first, None, filt.stride[0]), slice(x.first, None, filt.stride[1])
+            )
             flipped = Filter(weights, (1, 1), (y.dilation, x.dilation), (y.origin, x.origin))
             convolve(plan, gradient, flipped, Output(part, residual=part if accumulate else None))
 

@@ -94,7 +94,9 @@ class Output:
             after.append(Call(ACTIVATE.of(self.activation.name), arguments))
         if self.with_moments:
             self.moments = View.new("arena", most(region.patch) + 1, 3, self.shape[3])
-            after.append(Call(PATCH_MOMENTS, (self.moments.at(region.patch, ALL, region.channels), out)))
+            after.append(
+                Call(PATCH_MOMENTS, (self.moments.at(region.patch, ALL, region.channels), out))
+            )
         if self.pooled:
             rows, columns = (Span(span.start // 2, span.size // 2) for span in region[1:3])
             pooled = self.view.at(region.images, rows, columns, region.channels)

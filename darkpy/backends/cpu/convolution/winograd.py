@@ -42,7 +42,9 @@ def convolve(plan: Plan, x: View, filt: Filter, output: Output, blocking: Blocki
     opens_task = np.isin(panel, split(panels, blocking.column_parts).start) & (chunk == 0)
 
     tiles = tile_count(region, tiling)
-    inputs = point_array("scratch", len(chunks.start), tiling, tiles, round_up(blocking.chunk, LINE))
+    inputs = point_array(
+        "scratch", len(chunks.start), tiling, tiles, round_up(blocking.chunk, LINE)
+    )
     calls = [input_call(inputs, x, filt, region, tiling)._replace(when=opens_task)]
     upcoming = None
     if blocking.weights_first:
@@ -55,11 +57,15 @@ def convolve(plan: Plan, x: View, filt: Filter, output: Output, blocking: Blocki
         b = b.at(0)
         flat = weights.merge(0, 5)
         end = (panel * channels + depth.stop) * 9 * panel_width % flat.shape[0]
-        upcoming = flat.at(Span(end, np.minimum(blocking.chunk * 9 * panel_width, flat.shape[0] - end)))
+        upcoming = flat.at(
+            Span(end, np.minimum(blocking.chunk * 9 * panel_width, flat.shape[0] - end))
+        )
     products = point_array("scratch", 1, tiling, tiles, panel_width).at(0)
     a = inputs.at(chunk).merge(0, 2).at(ALL, ALL, Span(0, depth.size))
     sums = products.merge(0, 2).at(ALL, ALL, Span(0, round_up(columns.size, plan.lanes)))
-    calls.append(multiply(plan, Store.plain(sums, chunk), a, 1, b.merge(0, 2).at(ALL, None), upcoming))
+    calls.append(
+        multiply(plan, Store.plain(sums, chunk), a, 1, b.merge(0, 2).at(ALL, None), upcoming)
+    )
     (out, *epilogue), after = output.store(region)
     after.insert(0, Call(FROM_POINTS.of(*tiling, "output"), (out, products, *epilogue)))
     calls += [call._replace(when=chunk == len(chunks.start) - 1) for call in after]
@@ -79,7 +85,10 @@ def weight_gradient(plan: Plan, x: View, gradient: View, filt: Filter, blocking:
     tiling = blocking.tiling
     _, panels, channels, _, _, panel_width = filt.weights.shape
     filters = gradient.shape[3]
-    channel_blocks, panel_runs = blocks(channels, blocking.chunk), split(panels, blocking.column_parts)
+    channel_blocks, panel_runs = (
+        blocks(channels, blocking.chunk),
+        split(panels, blocking.column_parts),
+    )
     axes = patch_spans(gradient.shape, tiling, blocking.patches, 1)
     count = int(np.prod([len(axis.start) for axis in axes]))
     (block, run, *area), (index, *_) = product(channel_blocks, panel_runs, *axes)

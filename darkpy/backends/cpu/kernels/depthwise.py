@@ -91,7 +91,9 @@ def weight_gradient(taps: int, stride: int, dilation: int) -> Callable[..., None
                         for first in range(0, width, PIXELS):
                             start = image, row, left + first * stride, channel
                             line = load_padded_line(x, start, 2, reach)
-                            deltas = load_padded_line(gradient, (image, y, first, channel), 2, PIXELS)
+                            deltas = load_padded_line(
+                                gradient, (image, y, first, channel), 2, PIXELS
+                            )
                             sums = add_products(sums, line, deltas)
                 for j in range(taps):
                     store(out, (i, j, channel), sums[j])

@@ -100,7 +100,13 @@ class TileEmitter:
     """Writes the instructions for one tile, whose sums stay in registers throughout."""
 
     def __init__(
-        self, builder: Any, operands: list[emit.Array], group: Any, panel: Any, ahead: Any, pace: Any
+        self,
+        builder: Any,
+        operands: list[emit.Array],
+        group: Any,
+        panel: Any,
+        ahead: Any,
+        pace: Any,
     ) -> None:
         self.builder, self.group, self.panel, self.pace = builder, group, panel, pace
         self.out, self.a, self.rows, self.depth, self.b, self.bias, self.residual = operands
@@ -150,5 +156,7 @@ class TileEmitter:
         for total, at in cells:
             if at[2] is not last:
                 emit.store(builder, self.out.address(*at), builder.load(total))
-        edge = [(builder.load(total), self.out.address(*at)) for total, at in cells if at[2] is last]
+        edge = [
+            (builder.load(total), self.out.address(*at)) for total, at in cells if at[2] is last
+        ]
         emit.store_all(builder, edge, builder.sub(self.out.shape[2], last))

@@ -33,7 +33,13 @@ def normalise(out: Floats3, x: Floats3, kind: int, sharpness: float, epsilon: fl
 
 @kernel
 def normalise_gradient(
-    out: Floats2, gradient: Floats2, x: Floats2, y: Floats2, base: Floats2, kind: int, epsilon: float
+    out: Floats2,
+    gradient: Floats2,
+    x: Floats2,
+    y: Floats2,
+    base: Floats2,
+    kind: int,
+    epsilon: float,
 ) -> None:
     """out = the gradient of x + base, for a sharpness of 1."""
     for row in range(x.shape[0]):

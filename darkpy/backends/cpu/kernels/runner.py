@@ -118,7 +118,9 @@ def words_at(typing: Any, address: Any) -> Any:
 
 @intrinsic
 def stack_words(typing: Any) -> Any:
-    return POINTER(), lambda c, builder, s, x: cgutils.alloca_once(builder, INT64, layout.MOST_WORDS)
+    return POINTER(), lambda c, builder, s, x: cgutils.alloca_once(
+        builder, INT64, layout.MOST_WORDS
+    )
 
 
 @intrinsic

@@ -49,7 +49,9 @@ def batch_statistics(
         mean = total / count
         for patch in range(len(moments)):
             deviation = moments[patch, 1, channel] - mean
-            squares += moments[patch, 2, channel] + moments[patch, 0, channel] * deviation * deviation
+            squares += (
+                moments[patch, 2, channel] + moments[patch, 0, channel] * deviation * deviation
+            )
         squares = max(squares, 0.0)
         inverse = 1 / math.sqrt(squares / count + EPSILON)
         out[0, channel] = gamma[channel] * inverse
@@ -59,7 +61,9 @@ def batch_statistics(
         untrained = rolling_mean[channel] == 0 and rolling_variance[channel] == 0
         share = 1.0 if untrained and rate[1] else rate[0]
         rolling_mean[channel] += share * (mean - rolling_mean[channel])
-        rolling_variance[channel] += share * (squares / max(count - 1, 1) - rolling_variance[channel])
+        rolling_variance[channel] += share * (
+            squares / max(count - 1, 1) - rolling_variance[channel]
+        )
 
 
 @kernel
@@ -76,7 +80,11 @@ def batch_gradient(
         for patch in range(len(sums)):
             plain += sums[patch, 0, channel]
             weighted += sums[patch, 1, channel]
-        scale, mean, inverse = statistics[0, channel], statistics[2, channel], statistics[3, channel]
+        scale, mean, inverse = (
+            statistics[0, channel],
+            statistics[2, channel],
+            statistics[3, channel],
+        )
         beta_gradient[channel] += plain
         gamma_gradient[channel] += weighted * inverse
         tilt = -scale * inverse * inverse * weighted / count

@@ -55,18 +55,25 @@ def detection_loss(
         x, y = truths[row, 0] * side - column, truths[row, 1] * side - line
         width, height = truths[row, 2] + 0.0, truths[row, 3] + 0.0
         truth = x / side, y / side, width, height
-        chosen = responsible[row] if responsible[row] >= 0 else _best_box(boxes[cell], truth, side, sqrt)
+        chosen = (
+            responsible[row] if responsible[row] >= 0 else _best_box(boxes[cell], truth, side, sqrt)
+        )
         for label in range(classes.shape[1]):
-            class_delta[cell, label] = class_scale * ((label == truths[row, 4]) - classes[cell, label])
+            class_delta[cell, label] = class_scale * (
+                (label == truths[row, 4]) - classes[cell, label]
+            )
         target = (x, y, math.sqrt(width), math.sqrt(height)) if sqrt else (x, y, width, height)
         for box in range(boxes.shape[1]):
             confidence_delta[cell, box] = 0
             for i in range(4):
-                box_delta[cell, box, i] = (box == chosen) * coord_scale * (target[i] - boxes[cell, box, i])
+                box_delta[cell, box, i] = (
+                    (box == chosen) * coord_scale * (target[i] - boxes[cell, box, i])
+                )
         wanted = iou(_predicted(boxes[cell], chosen, side, sqrt), truth) if rescore else 1.0
         # Less what the loop below adds to every box.
         confidence_delta[cell, chosen] = (
-            object_scale * (wanted - confidence[cell, chosen]) + noobject_scale * confidence[cell, chosen]
+            object_scale * (wanted - confidence[cell, chosen])
+            + noobject_scale * confidence[cell, chosen]
         )
     for cell in range(len(confidence)):
         for box in range(confidence.shape[1]):

@@ -48,9 +48,14 @@ def _axis_deltas(box: Box, truth: Box, kind: float) -> tuple[float, float]:
         d_union = sign * box[3] - d_common
         slope = 0.0 if drop_iou else (union * d_common - common * d_union) / (union * union)
         if kind == GIOU and enclosing > 0:
-            slope += (enclosing * d_union - union * d_outer * outer_height) / (enclosing * enclosing)
+            slope += (enclosing * d_union - union * d_outer * outer_height) / (
+                enclosing * enclosing
+            )
         centre, size = centre + slope, size + sign * slope
-        centre_on_width, size_on_width = centre_on_width + d_outer, size_on_width + sign * d_outer / 2
+        centre_on_width, size_on_width = (
+            centre_on_width + d_outer,
+            size_on_width + sign * d_outer / 2,
+        )
     diagonal = outer_width * outer_width + outer_height * outer_height
     if kind >= DIOU and diagonal > 0:
         x, y = truth[0] - box[0], truth[1] - box[1]
@@ -63,10 +68,17 @@ def _axis_deltas(box: Box, truth: Box, kind: float) -> tuple[float, float]:
 @inline
 def overlap_deltas(box: Box, truth: Box, kind: float) -> Box:
     x, width = _axis_deltas(box, truth, kind)
-    y, height = _axis_deltas((box[1], box[0], box[3], box[2]), (truth[1], truth[0], truth[3], truth[2]), kind)
+    y, height = _axis_deltas(
+        (box[1], box[0], box[3], box[2]), (truth[1], truth[0], truth[3], truth[2]), kind
+    )
     if kind == CIOU:
-        common = spans(box[0], box[2], truth[0], truth[2])[0] * spans(box[1], box[3], truth[1], truth[3])[0]
-        angle, alpha = _aspect_terms(box, truth, common / (box[2] * box[3] + truth[2] * truth[3] - common))
+        common = (
+            spans(box[0], box[2], truth[0], truth[2])[0]
+            * spans(box[1], box[3], truth[1], truth[3])[0]
+        )
+        angle, alpha = _aspect_terms(
+            box, truth, common / (box[2] * box[3] + truth[2] * truth[3] - common)
+        )
         width += 8 * alpha * angle * box[3] / PI_SQUARED
         height -= 8 * alpha * angle * box[2] / PI_SQUARED
     return x, y, width, height

@@ -68,7 +68,11 @@ def region_loss(
         best, best_overlap = 0, 0.0
         for anchor in range(count):
             box = _predicted(raw, anchors, y, x, anchor)
-            shape = centred(anchors[anchor, 0], anchors[anchor, 1]) if bias_match else centred(box[2], box[3])
+            shape = (
+                centred(anchors[anchor, 0], anchors[anchor, 1])
+                if bias_match
+                else centred(box[2], box[3])
+            )
             overlap = iou(shape, centred(truth[2], truth[3]))
             if overlap > best_overlap:
                 best, best_overlap = anchor, overlap

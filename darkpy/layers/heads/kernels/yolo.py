@@ -32,12 +32,23 @@ def _encoded(slot: Floats1, options: YoloOptions) -> Box:
 def _decoded(code: Box, cell: Cell, anchor: Floats1, options: YoloOptions) -> Box:
     width = 4 * code[2] * code[2] if options.new_coords else math.exp(code[2])
     height = 4 * code[3] * code[3] if options.new_coords else math.exp(code[3])
-    return (cell[0] + code[0]) / cell[2], (cell[1] + code[1]) / cell[3], width * anchor[0], height * anchor[1]
+    return (
+        (cell[0] + code[0]) / cell[2],
+        (cell[1] + code[1]) / cell[3],
+        width * anchor[0],
+        height * anchor[1],
+    )
 
 
 @inline
 def _pull_box(
-    delta: Floats1, slot: Floats1, truth: Box, cell: Cell, anchor: Floats1, weight: float, options: YoloOptions
+    delta: Floats1,
+    slot: Floats1,
+    truth: Box,
+    cell: Cell,
+    anchor: Floats1,
+    weight: float,
+    options: YoloOptions,
 ) -> float:
     """Returns how far the prediction's overlap with the truth is from 1."""
     code = _encoded(slot, options)
@@ -54,13 +65,17 @@ def _pull_box(
         else:
             step = pull[i] * options.iou_normalizer * weight
             step *= math.exp(code[i]) if i >= 2 and not options.new_coords else 1.0
-            step = min(max(step, -options.max_delta), options.max_delta) if abs(step) < 3e38 else 0.0
+            step = (
+                min(max(step, -options.max_delta), options.max_delta) if abs(step) < 3e38 else 0.0
+            )
         delta[i] = step if options.pjreddie else delta[i] + step
     return 1 - measure(box, truth, GIOU if options.iou_loss == GIOU else IOU)
 
 
 @inline
-def _pull_classes(delta: Floats1, slot: Floats1, label: int, weight: float, options: YoloOptions) -> None:
+def _pull_classes(
+    delta: Floats1, slot: Floats1, label: int, weight: float, options: YoloOptions
+) -> None:
     own, smoothing = 5 + label, options.label_smooth_eps
     q = _probability(slot[own], options)
     if delta[own] != 0:  # the slot already stands for another truth
@@ -99,7 +114,9 @@ def _judge_slot(
         wanted = overlap * overlap if options.objectness_smooth else 1.0
         _pull_classes(delta, slot, label, class_weights[label], options)
         if options.objectness_smooth:
-            delta[5 + label] = class_weights[label] * (wanted - _probability(slot[5 + label], options))
+            delta[5 + label] = class_weights[label] * (
+                wanted - _probability(slot[5 + label], options)
+            )
         _pull_box(delta, slot, box_at(truths, row), cell, anchor, class_weights[label], options)
     delta[4] = options.obj_normalizer * (wanted - objectness)
 
@@ -119,13 +136,17 @@ def _assign_truth(
     x, y = cell_of(truth[0], raw.shape[1]), cell_of(truth[1], raw.shape[0])
     for index in range(len(mask)):
         size, slot, slot_delta = anchors[mask[index]], raw[y, x, index], delta[y, x, index]
-        similar = measure(centred(size[0], size[1]), shape, options.iou_thresh_kind) > options.iou_thresh
+        similar = (
+            measure(centred(size[0], size[1]), shape, options.iou_thresh_kind) > options.iou_thresh
+        )
         if mask[index] == best or (similar and options.iou_thresh < 1):
             cell = x, y, raw.shape[1], raw.shape[0]
             totals[2] += _pull_box(slot_delta, slot, truth, cell, size, weight, options)
             totals[3] += 1
             if slot_delta[4] == 0 or not options.objectness_smooth:
-                slot_delta[4] = weight * options.obj_normalizer * (1 - _probability(slot[4], options))
+                slot_delta[4] = (
+                    weight * options.obj_normalizer * (1 - _probability(slot[4], options))
+                )
             _pull_classes(slot_delta, slot, label, weight, options)
 
 
@@ -168,10 +189,22 @@ def yolo_loss(
                 for i in range(channels):
                     slot_delta[i] = 0
                 cell = x, y, width, height
-                _judge_slot(slot_delta, raw[y, x, index], truths, cell, anchor, class_weights, options)
+                _judge_slot(
+                    slot_delta, raw[y, x, index], truths, cell, anchor, class_weights, options
+                )
     for row in range(len(truths)):
         label = int(truths[row, 4])
-        _assign_truth(delta, totals, raw, box_at(truths, row), label, anchors, mask, class_weights[label], options)
+        _assign_truth(
+            delta,
+            totals,
+            raw,
+            box_at(truths, row),
+            label,
+            anchors,
+            mask,
+            class_weights[label],
+            options,
+        )
     box_squares = other_squares = 0.0
     for y in range(height):
         for x in range(width):
