@@ -8,7 +8,7 @@ from pathlib import Path
 from darkpy import limits
 from darkpy.errors import DataError
 from darkpy.formats.cfg import INTEGER, Option, log
-from darkpy.formats.files import read_lines
+from darkpy.formats.files import read_lines, require_legible
 
 
 class DataFile:
@@ -18,6 +18,7 @@ class DataFile:
         for number, raw in enumerate(read_lines(path, limits.CFG_BYTES, DataError), 1):
             line = re.sub(r"^\s*[#;].*|\s#(\s.*|$)", "", raw).strip()  # a path may hold a #
             key, equals, value = (part.strip() for part in line.partition("="))
+            require_legible(path, number, line)
             if line and not equals:
                 raise DataError(f"{path}:{number}: expected key = value, not {raw[:60]!r}")
             if key.lower() in self.options:
@@ -83,6 +84,8 @@ def locate(text: str, *referrers: Path, cwd: bool = True) -> Path | None:
 
 def read_names(path: Path) -> list[str]:
     names = [line.strip() for line in read_lines(path, limits.LABEL_BYTES, DataError)]
+    for number, name in enumerate(names, 1):
+        require_legible(path, number, name)
     while names and not names[-1]:
         names.pop()
     if "" in names:
@@ -101,6 +104,7 @@ def read_list(path: Path, data_path: Path, faults: list[str]) -> list[Path]:
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
+        require_legible(path, number, line)
         if image := locate(line, path, data_path):
             images.append(image)
         else:

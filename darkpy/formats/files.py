@@ -7,15 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-import charset_normalizer
+import webencodings
 
-from darkpy.errors import DarkpyError, LimitError
+from darkpy.errors import DarkpyError, DataError, LimitError
 from darkpy.limits import describe_bytes
 
 PathLike = str | os.PathLike[str]
 
 
 def read_lines(path: Path, limit: int, error: type[DarkpyError]) -> list[str]:
+    """The file is UTF-8 unless a byte-order mark says UTF-16."""
     try:
         with path.open("rb") as file:
             raw = file.read(min(limit, os.fstat(file.fileno()).st_size or limit) + 1)
@@ -27,10 +28,16 @@ def read_lines(path: Path, limit: int, error: type[DarkpyError]) -> list[str]:
         )
     if impostor := identify_impostor(raw):
         raise error(f"{path}: {impostor}")
-    text = charset_normalizer.from_bytes(raw, threshold=1.0, preemptive_behaviour=False).best()
-    if text is None or "\0" in str(text):
-        raise error(f"{path}: this is not a text file; save it as UTF-8")
-    return re.split(r"\r*\n|\r", str(text).removesuffix("\x1a"))
+    text, _ = webencodings.decode(raw, "utf-8", errors="replace")
+    if "\0" in text:
+        raise error(f"{path}: this is not UTF-8 text; save it as UTF-8")
+    return re.split(r"\r*\n|\r", text.removesuffix("\x1a"))
+
+
+def require_legible(path: Path, number: int, text: str) -> None:
+    """Bytes of some other encoding are harmless in a comment, but ambiguous in a name or a path."""
+    if "\ufffd" in text:
+        raise DataError(f"{path}:{number}: {text[:60]!r} is not UTF-8; save the file as UTF-8")
 
 
 def reason(problem: Exception) -> str:

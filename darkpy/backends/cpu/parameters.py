@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from darkpy.backends.cpu.views import LINE, Span, View, ceil_div, round_up
-from darkpy.jit.memory import allocate
 from darkpy.graph.graph import Node
 from darkpy.graph.ops import Array, Arrays, Convolution, Parameter
 from darkpy.jit import target
 from darkpy.jit.cache import Kernel, common
+from darkpy.jit.memory import allocate
 
 TRANSPOSE = common(Kernel("darkpy.backends.cpu.kernels.layout", "transpose"))
 

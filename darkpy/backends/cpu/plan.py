@@ -10,13 +10,13 @@ import numpy as np
 from darkpy.backends.cpu.parameters import TRANSPOSE, Layout
 from darkpy.backends.cpu.program import Call, Step
 from darkpy.backends.cpu.views import ALL, PerRow, Span, View, ceil_div, product, split
-from darkpy.jit.memory import allocate
 from darkpy.graph import passes
 from darkpy.graph.graph import Graph, Value
 from darkpy.graph.ops import Parameter
 from darkpy.jit import target
 from darkpy.jit.cache import Kernel, common
 from darkpy.jit.machine import cache_floats
+from darkpy.jit.memory import allocate
 
 
 def kernel(module: str, name: str) -> Kernel:

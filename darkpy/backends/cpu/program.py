@@ -9,9 +9,9 @@ from darkpy import limits
 from darkpy.backends.cpu import threads
 from darkpy.backends.cpu.kernels import table as layout
 from darkpy.backends.cpu.views import LINE, Buffer, PerRow, View, round_up
-from darkpy.jit.memory import allocate
 from darkpy.jit import cache, target
 from darkpy.jit.cache import Kernel
+from darkpy.jit.memory import allocate
 
 ROWS_PER_JOB = 4000  # control returns to Python, and to Ctrl-C, about this often
 

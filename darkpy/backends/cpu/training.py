@@ -10,10 +10,10 @@ from darkpy.backends.cpu.parameters import Layout
 from darkpy.backends.cpu.plan import kernel
 from darkpy.backends.cpu.program import Call, Program, Step
 from darkpy.backends.cpu.views import Span, View, blocks
-from darkpy.jit.memory import allocate
 from darkpy.graph import ops, passes
 from darkpy.graph.graph import Graph
 from darkpy.graph.ops import Array, Arrays, Parameter
+from darkpy.jit.memory import allocate
 from darkpy.vision import crop
 
 SGD = kernel("optimiser", "sgd")

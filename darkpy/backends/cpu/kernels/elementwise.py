@@ -1,9 +1,9 @@
 """Arithmetic on arrays of one shape. A stride of zero broadcasts an input or sums into an output."""
 
+import numpy as np
+
 from darkpy.jit.language import Floats2, Floats4, Ints1, kernel
 from darkpy.jit.simd import LANES, load, splat, store
-
-import numpy as np
 
 
 @kernel

@@ -1,0 +1,131 @@
+"""The code cache, threads and processes."""
+
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from helpers import ROOT
+
+import darkpy
+from darkpy.backends.cpu.plan import BLEND
+from darkpy.jit import cache
+
+SCRIPT = """
+import sys, numpy as np
+from darkpy.jit.cache import Kernel
+x = np.ones((1, 1, 1, 16), np.float32)
+Kernel("darkpy.backends.cpu.kernels.elementwise", "blend")(x, x, x, 2.0, 3.0)
+print(x[0, 0, 0, 0], "numba" in sys.modules)
+"""
+
+
+def start(folder, script=SCRIPT, **environment):
+    environment = os.environ | {"DARKPY_CACHE": str(folder / "cache")} | environment
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen([sys.executable, "-c", script], cwd=folder, env=environment, text=True, **pipes)
+
+
+def outcome(process):
+    """What it printed, and whether it compiled."""
+    printed, notices = process.communicate()
+    assert process.returncode == 0, notices
+    return printed.strip(), "Compiling" in notices
+
+
+def test_the_cache_is_shared_and_survives_damage(tmp_path):
+    assert {outcome(process)[0] for process in [start(tmp_path) for _ in range(3)]} == {"5.0 False"}
+    assert outcome(start(tmp_path)) == ("5.0 False", False)
+    (entry,) = tmp_path.glob("cache/kernels/*/*")
+    damaged = bytearray(entry.read_bytes())
+    damaged[len(damaged) // 3] ^= 1
+    entry.write_bytes(damaged)
+    assert outcome(start(tmp_path)) == ("5.0 False", True)
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path):
+    (tmp_path / "cache").touch()
+    assert outcome(start(tmp_path)) == ("5.0 False", True)
+
+
+def test_an_edit_to_an_intrinsic_is_never_stale(tmp_path):
+    shutil.copytree(ROOT / "darkpy", tmp_path / "darkpy", ignore=shutil.ignore_patterns("__pycache__"))
+    assert outcome(start(tmp_path)) == ("5.0 False", True)
+    simd = tmp_path / "darkpy/jit/simd.py"
+    simd.write_text(simd.read_text().replace('("add", "fadd")', '("add", "fsub")'))
+    assert outcome(start(tmp_path)) == ("-1.0 False", True)
+
+
+def test_kernels_depend_only_on_digested_source(tmp_path):
+    script = f"""
+import importlib, pathlib, sys
+package = pathlib.Path({str(cache.PACKAGE)!r})
+for file in package.glob("**/kernels/*.py"):
+    importlib.import_module(".".join(["darkpy", *file.relative_to(package).with_suffix("").parts]))
+files = [pathlib.Path(m.__file__) for name, m in sys.modules.items() if name.startswith("darkpy")]
+print(*{{f.parent.relative_to(package).as_posix() for f in files if f.stem not in ("__init__", "errors")}})
+"""
+    assert set(outcome(start(tmp_path, script))[0].split()) == set(cache.SOURCE_FOLDERS)
+
+
+def test_kernels_compile_for_aarch64(tmp_path):
+    script = """
+import llvmlite.binding as llvm
+from darkpy.jit import target
+arm = target.Target("aarch64-unknown-linux-gnu", "generic", "+neon", 4, 32, False)
+target.current = lambda: arm
+llvm.initialize_all_targets(); llvm.initialize_all_asmprinters()
+from darkpy.jit import compiler
+from numba.core import codegen
+codegen.JITCodeLibrary._finalize_specific = lambda self: None  # no host code is needed
+kernels = [
+    ("matmul", "matmul", ()), ("runner", "runner", ()), ("layout", "transpose", ()), ("layout", "pad", ()),
+    ("winograd", "to_points", ("plain", 6, "input")), ("winograd", "from_points", ("down", 4, "output")),
+    ("depthwise", "convolve", (3, 1, 1)), ("activation", "activate", ("mish",)), ("pooling", "max_pool", ()),
+]
+images = [compiler.compile_kernel("darkpy.backends.cpu.kernels." + m, n, v, arm)[1] for m, n, v in kernels]
+print(*{image[18] for image in images})
+"""
+    assert outcome(start(tmp_path, script, NUMBA_OPT="0"))[0] == "183"  # ELF's number for AArch64
+
+
+def test_checked_kernels_catch_an_overrun(checked):
+    small, large = np.zeros((1, 1, 1, 16), np.float32), np.zeros((1, 1, 2, 16), np.float32)
+    with pytest.raises(IndexError):
+        BLEND(large, small, large, 1.0, 1.0)
+
+
+@pytest.fixture(scope="module")
+def model_and_inputs():
+    model = darkpy.load(ROOT / "cfg/small-yolo.cfg", threads=3, size=(96, 64))
+    inputs = np.random.default_rng(0).random((8, 1, 3, 64, 96), np.float32)
+    return model, inputs, [model.forward(x)[0] for x in inputs]
+
+
+def test_python_threads_share_a_model(model_and_inputs):
+    model, inputs, expected = model_and_inputs
+    with ThreadPoolExecutor(4) as pool:
+        np.testing.assert_array_equal([y for (y,) in pool.map(model.forward, [*inputs] * 40)], expected * 40)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_can_run(model_and_inputs):
+    model, inputs, expected = model_and_inputs
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: np.testing.assert_array_equal(model.forward(inputs[0])[0], expected[0])
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("count", [0, 3, 7])
+def test_any_batch_gives_each_images_result(model_and_inputs, count):
+    model, inputs, expected = model_and_inputs
+    wanted = np.concatenate(expected)[:count]
+    np.testing.assert_allclose(model.forward(inputs[:count, 0])[0], wanted, atol=1e-4 * np.abs(expected).max())
