@@ -40,7 +40,7 @@ class Display:
             left = datetime.timedelta(
                 seconds=round(min(seconds * (1 - now.spent) / (now.spent - first.spent), 1e10))
             )
-            line += f"  {(now.images - first.images) / seconds:.0f} images/s  {left} left"
+            line += f"  {(now.images - first.images) / seconds:.1f} images/s  {left} left"
         self.bar.update(self.task, completed=now.spent, description=line)
         if now.score:
             print(f"{line}  {SCORE_NAMES[now.score[0]]} {now.score[1]:.3f}", file=sys.stderr)

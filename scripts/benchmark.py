@@ -1,0 +1,206 @@
+"""Time darkpy beside its peers and print the tables of docs/performance.md. Needs Linux or macOS.
+
+MODELS is a folder that holds, at any depth, the published cfg of each network below. A cfg with a
+.weights file beside it uses that; the others get random weights. PHOTOS is a folder of JPEGs.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+import numpy as np
+
+
+FASTEST = "yolo-fastest-1.1"
+FORWARD = FASTEST, "darknet19", "yolov3-tiny", "yolov4-tiny", "yolov7-tiny", "yolov3", "yolov4"
+TRAINING = "yolov4-tiny", "yolov3-tiny", FASTEST, "darknet19"
+ENGINES = "darkpy", "openvino", "onnxruntime", "ncnn", "opencv"
+PEERS = Path(__file__).resolve().parent / "peers"
+PARTS = "forward", "training", "folder", "start"
+BATCH = 16
+
+
+class Finished(NamedTuple):
+    output: str
+    seconds: float
+    peak_mib: float
+
+
+def run(*arguments, **environment):
+    """Run Python in a new process."""
+    command, start = [sys.executable, *map(str, arguments)], time.perf_counter()
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    process = subprocess.Popen(command, env=os.environ | environment, text=True, **pipes)
+    output = process.stdout.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{' '.join(command)} failed:\n{output}")
+    peak = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return Finished(output, time.perf_counter() - start, peak)
+
+
+def row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def table(*header):
+    print()
+    row(*header)
+    row(*["---"] * len(header))
+
+
+class Benchmark:
+    """Works in the current folder."""
+
+    def __init__(self, models, photos, threads, rounds):
+        self.models, self.threads, self.rounds = models, threads, rounds
+        self.photos = Path("photos")
+        self.photos.mkdir()
+        for number, photo in enumerate(sorted(photos.glob("*.jpg"))[:1000]):
+            shutil.copy(photo, self.photos / f"{number:04}.jpg")
+
+    def model(self, name, cut="[softmax]", **keys):
+        """A copy of the cfg, ending before `cut` and with `keys` set, and weights for it."""
+        source = min(self.models.rglob(f"{name}.cfg"))
+        text = source.read_text(errors="replace").split(cut)[0]
+        for key, value in keys.items():
+            text = re.sub(rf"(?m)^{key}\s*=.*", f"{key}={value}", text)
+        cfg, weights = Path(f"{name}.cfg"), source.with_suffix(".weights")
+        cfg.write_text(text)
+        if not weights.exists() and not (weights := Path(f"{name}.weights")).exists():
+            run("-c", WRITE_WEIGHTS, cfg, weights, PYTHONPATH=str(PEERS))  # keeps this process small
+        return cfg, weights
+
+    def darkpy(self, *arguments, **environment):
+        return run("-m", "darkpy", *arguments, "--threads", self.threads, **environment)
+
+    def opencv(self, *arguments):
+        return run(PEERS / "opencv_detect.py", *arguments, self.threads)
+
+    def forward(self):
+        table("Forward pass, ms", *ENGINES, "speed-up", "peak MiB: darkpy, least of the peers")
+        ratios = {}
+        for name in FORWARD:
+            files, times, peaks = self.model(name), dict.fromkeys(ENGINES, np.inf), {}
+            for engine in ENGINES * self.rounds:
+                done = run(PEERS / "measure.py", "forward", engine, *files, self.threads, engine)
+                times[engine] = min(times[engine], float(done.output.split()[-1]))
+                peaks[engine] = done.peak_mib
+            ours, theirs = np.load("darkpy.npy"), np.load("onnxruntime.npy")
+            if not np.std(ours - theirs) < 1e-3 * np.std(theirs):
+                sys.exit(f"{name}: darkpy and ONNX Runtime disagree")
+            ratios[name] = min(times[peer] for peer in ENGINES[1:]) / times["darkpy"]
+            memory = f"{peaks.pop('darkpy'):.0f}, {min(peaks.values()):.0f}"
+            row(name, *(f"{ms:.3g}" for ms in times.values()), f"{ratios[name]:.2f}x", memory)
+        print(f"\nGeometric mean {np.exp(np.log(list(ratios.values())).mean()):.2f}x")
+        return ratios
+
+    def training(self):
+        rng, images = np.random.default_rng(0), sorted(self.photos.glob("*.jpg"))
+        for image in images:
+            boxes = np.column_stack([rng.integers(80, size=3), rng.uniform(0.2, 0.6, (3, 4))])
+            np.savetxt(image.with_suffix(".txt"), boxes)
+        Path("train.txt").write_text("\n".join(map(str, images)))
+        Path("valid.txt").write_text(str(images[0]))
+        Path("labels.txt").write_text("\n".join(f"{number:04}" for number in range(1000)))
+        Path("detector.data").write_text("train=train.txt\nvalid=valid.txt\n")
+        Path("classifier.data").write_text("train=train.txt\nvalid=valid.txt\nlabels=labels.txt\n")
+        table("Training, images/s", "darkpy", "PyTorch", "speed-up", "peak MiB: darkpy, PyTorch")
+        ratios = {}
+        for name in TRAINING:
+            cfg, _ = self.model(name, "[cost]", batch=BATCH, subdivisions=1, random=0, learning_rate=1e-5)
+            data = "classifier.data" if name == "darknet19" else "detector.data"
+            ours = self.darkpy("train", cfg, data, "--minutes", 0.2)
+            speed = float(re.findall(r"([\d.]+) images/s", ours.output)[-1])
+            steps = [
+                run(PEERS / "measure.py", "torch_step", cfg, BATCH, self.threads, layout)
+                for layout in ("contiguous_format", "channels_last")
+            ]
+            theirs = max(float(step.output.split()[-1]) for step in steps)
+            ratios[name] = speed / theirs
+            memory = f"{ours.peak_mib:.0f}, {min(step.peak_mib for step in steps):.0f}"
+            row(name, f"{speed:.1f}", f"{theirs:.1f}", f"{ratios[name]:.2f}x", memory)
+        return ratios
+
+    def folder(self):
+        table(f"{len(list(self.photos.glob('*.jpg')))} JPEGs to JSON, s", "darkpy", "OpenCV", "speed-up")
+        ratios = {}
+        for name in FASTEST, "yolov4-tiny":
+            files = *self.model(name), self.photos
+            self.darkpy("detect", *files[:2], self.photos / "000*.jpg", "--json")  # fills the cache
+            ours, theirs = self.darkpy("detect", *files, "--json").seconds, self.opencv(*files).seconds
+            ratios[name] = theirs / ours
+            row(name, f"{ours:.2f}", f"{theirs:.2f}", f"{ratios[name]:.2f}x")
+        return ratios
+
+    def start(self):
+        table("One process, s", "darkpy", "OpenCV", "speed-up", "darkpy with an empty cache")
+        ratios = {}
+        for name in FASTEST, "yolov4-tiny", "yolov4":
+            files, cache = (*self.model(name), self.photos / "0000.jpg"), f"cache-{name}"
+            cold = self.darkpy("detect", *files, DARKPY_CACHE=cache).seconds
+            pairs = [
+                (self.darkpy("detect", *files, DARKPY_CACHE=cache).seconds, self.opencv(*files).seconds)
+                for _ in range(7)
+            ]
+            ours, theirs = np.median(pairs, axis=0)
+            ratios[name] = theirs / ours
+            row(name, f"{ours:.3f}", f"{theirs:.3f}", f"{ratios[name]:.2f}x", f"{cold:.1f}")
+        return ratios
+
+
+WRITE_WEIGHTS = "import netdesc as n, sys; n.write_random_weights(n.describe(sys.argv[1])[1], sys.argv[2])"
+TITLES = {
+    "forward": "Forward pass\nover the fastest peer",
+    "training": "Training\nover PyTorch",
+    "folder": "A folder to JSON\nover OpenCV",
+    "start": "One process\nover OpenCV",
+}
+
+
+def draw(results, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 5), layout="constrained")
+    heights = [len(ratios) for ratios in results.values()]
+    panels = figure.subplots(len(results), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
+    for axes, (part, ratios) in zip(panels, results.items(), strict=True):
+        axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color="#3b6ea5"), fmt=" %.2fx")
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_ylabel(TITLES[part], rotation=0, ha="right", va="center")
+        axes.invert_yaxis()
+        axes.margins(x=0.1)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.align_ylabels()
+    panels[-1].set_xlabel("darkpy's speed as a multiple of the peer's")
+    figure.savefig(path, dpi=110)
+
+
+FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
+
+
+@click.command(help=__doc__)
+@click.argument("models", type=FOLDER)
+@click.argument("photos", type=FOLDER)
+@click.option("--only", type=click.Choice(PARTS), multiple=True)
+@click.option("--threads", default=2)
+@click.option("--rounds", default=2, help="Of the forward pass; the best counts.")
+@click.option("--chart", type=click.Path(resolve_path=True), help="Draw the ratios into this file.")
+def main(models, photos, only, threads, rounds, chart):
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        benchmark = Benchmark(models, photos, threads, rounds)
+        results = {part: getattr(benchmark, part)() for part in only or PARTS}
+    if chart:
+        draw(results, chart)
+
+
+if __name__ == "__main__":
+    main()
