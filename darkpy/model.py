@@ -115,7 +115,7 @@ class Model:
     def classify(
         self, image: Any, top: int = 5, letterbox: bool | None = None, bgr: bool = False
     ) -> Any:
-        """The `top` likeliest classes as a list of `Prediction`, best first; a list gives a list."""
+        """The `top` likeliest classes as `Prediction`s, best first; a list gives a list."""
         self.require_classifier(top)
         return self._one_or_many(
             lambda one, threads: self.classify_one(self.read(one, bgr), top, letterbox, threads),
@@ -216,7 +216,7 @@ def load(
 ) -> Model:
     """Load a Darknet model. Without `weights` it is freshly initialised.
 
-    `names` is a names file, a .data file or a list. `size` is (width, height), or one number for both.
+    `names` is a names file, a .data file or a list. `size` is (width, height), or one for both.
     """
     if cfg is None:
         raise DarkpyError(NO_MODEL)
@@ -251,7 +251,7 @@ def parse_size(size: Size) -> tuple[int, int]:
 
 
 def find_names(network: Network, given: Names | None, weights: Path | None) -> list[str] | None:
-    """The given names, else those of a lone .names file beside the model that has the right count."""
+    """The given names, else those of a lone .names file beside the model, if their count fits."""
     if isinstance(given, str | os.PathLike):
         path = Path(given)
         if path.suffix.lower() != ".data":

@@ -18,7 +18,6 @@ from typing import NamedTuple
 import click
 import numpy as np
 
-
 FASTEST = "yolo-fastest-1.1"
 FORWARD = FASTEST, "darknet19", "yolov3-tiny", "yolov4-tiny", "yolov7-tiny", "yolov3", "yolov4"
 TRAINING = "yolov4-tiny", "yolov3-tiny", FASTEST, "darknet19"
@@ -76,7 +75,9 @@ class Benchmark:
         cfg, weights = Path(f"{name}.cfg"), source.with_suffix(".weights")
         cfg.write_text(text)
         if not weights.exists() and not (weights := Path(f"{name}.weights")).exists():
-            run("-c", WRITE_WEIGHTS, cfg, weights, PYTHONPATH=str(PEERS))  # keeps this process small
+            run(
+                "-c", WRITE_WEIGHTS, cfg, weights, PYTHONPATH=str(PEERS)
+            )  # keeps this process small
         return cfg, weights
 
     def darkpy(self, *arguments, **environment):
@@ -116,7 +117,9 @@ class Benchmark:
         table("Training, images/s", "darkpy", "PyTorch", "speed-up", "peak MiB: darkpy, PyTorch")
         ratios = {}
         for name in TRAINING:
-            cfg, _ = self.model(name, "[cost]", batch=BATCH, subdivisions=1, random=0, learning_rate=1e-5)
+            cfg, _ = self.model(
+                name, "[cost]", batch=BATCH, subdivisions=1, random=0, learning_rate=1e-5
+            )
             data = "classifier.data" if name == "darknet19" else "detector.data"
             ours = self.darkpy("train", cfg, data, "--minutes", 0.2)
             speed = float(re.findall(r"([\d.]+) images/s", ours.output)[-1])
@@ -131,12 +134,20 @@ class Benchmark:
         return ratios
 
     def folder(self):
-        table(f"{len(list(self.photos.glob('*.jpg')))} JPEGs to JSON, s", "darkpy", "OpenCV", "speed-up")
+        table(
+            f"{len(list(self.photos.glob('*.jpg')))} JPEGs to JSON, s",
+            "darkpy",
+            "OpenCV",
+            "speed-up",
+        )
         ratios = {}
         for name in FASTEST, "yolov4-tiny":
             files = *self.model(name), self.photos
             self.darkpy("detect", *files[:2], self.photos / "000*.jpg", "--json")  # fills the cache
-            ours, theirs = self.darkpy("detect", *files, "--json").seconds, self.opencv(*files).seconds
+            ours, theirs = (
+                self.darkpy("detect", *files, "--json").seconds,
+                self.opencv(*files).seconds,
+            )
             ratios[name] = theirs / ours
             row(name, f"{ours:.2f}", f"{theirs:.2f}", f"{ratios[name]:.2f}x")
         return ratios
@@ -148,7 +159,10 @@ class Benchmark:
             files, cache = (*self.model(name), self.photos / "0000.jpg"), f"cache-{name}"
             cold = self.darkpy("detect", *files, DARKPY_CACHE=cache).seconds
             pairs = [
-                (self.darkpy("detect", *files, DARKPY_CACHE=cache).seconds, self.opencv(*files).seconds)
+                (
+                    self.darkpy("detect", *files, DARKPY_CACHE=cache).seconds,
+                    self.opencv(*files).seconds,
+                )
                 for _ in range(7)
             ]
             ours, theirs = np.median(pairs, axis=0)
@@ -157,7 +171,9 @@ class Benchmark:
         return ratios
 
 
-WRITE_WEIGHTS = "import netdesc as n, sys; n.write_random_weights(n.describe(sys.argv[1])[1], sys.argv[2])"
+WRITE_WEIGHTS = (
+    "import netdesc as n, sys; n.write_random_weights(n.describe(sys.argv[1])[1], sys.argv[2])"
+)
 TITLES = {
     "forward": "Forward pass\nover the fastest peer",
     "training": "Training\nover PyTorch",
@@ -173,7 +189,9 @@ def draw(results, path):
     heights = [len(ratios) for ratios in results.values()]
     panels = figure.subplots(len(results), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
     for axes, (part, ratios) in zip(panels, results.items(), strict=True):
-        axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color="#3b6ea5"), fmt=" %.2fx")
+        axes.bar_label(
+            axes.barh(list(ratios), list(ratios.values()), color="#3b6ea5"), fmt=" %.2fx"
+        )
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set_ylabel(TITLES[part], rotation=0, ha="right", va="center")
         axes.invert_yaxis()

@@ -13,7 +13,9 @@ from darkpy.vision.detections import Detections
 @pytest.mark.parametrize("threshold", [0.01, 0.2, 0.45, 0.9])
 def test_suppression_equals_the_quadratic_loop(checked, threshold):
     rng = np.random.default_rng(0)
-    boxes = np.hstack([rng.uniform(-0.1, 1.1, (1500, 2)), 0.6 ** rng.uniform(0, 8, (1500, 2))]).astype(np.float32)
+    boxes = np.hstack(
+        [rng.uniform(-0.1, 1.1, (1500, 2)), 0.6 ** rng.uniform(0, 8, (1500, 2))]
+    ).astype(np.float32)
     scores, classes = rng.random(1500, np.float32), rng.integers(2, size=1500)
     corners = to_corners(boxes.astype(float))
     clashes = (pairwise_iou(corners, corners) > threshold) & (classes[:, None] == classes)
@@ -30,8 +32,16 @@ def box(x, width=0.1):
 
 def average_precision(boxes, truths, metric, difficult=()):
     scores = np.linspace(0.9, 0.1, len(boxes), dtype=np.float32)
-    found = Detections(np.array(boxes, np.float32).reshape(-1, 4), scores, np.zeros(len(boxes), int), (100, 100), "ab")
-    truth, hard = (np.array([[*b, 0] for b in rows], np.float32).reshape(-1, 5) for rows in (truths, difficult))
+    found = Detections(
+        np.array(boxes, np.float32).reshape(-1, 4),
+        scores,
+        np.zeros(len(boxes), int),
+        (100, 100),
+        "ab",
+    )
+    truth, hard = (
+        np.array([[*b, 0] for b in rows], np.float32).reshape(-1, 5) for rows in (truths, difficult)
+    )
     matches = metrics.match(found, truth, hard, metric)
     return metrics.average_precisions([matches], np.array([len(truths), 0]), metric)
 
@@ -41,7 +51,9 @@ def test_average_precision_by_each_rule():
     found = [box(0.1), box(0.1), box(0.9), box(0.3), box(0.5)]  # hit, duplicate, miss, hit, hit
     assert average_precision(found, truths, "darknet") == pytest.approx([(1 + 0.6 + 0.6) / 4, 0])
     assert average_precision(found, truths, "voc07") == pytest.approx([(3 * 1 + 5 * 0.6) / 11, 0])
-    assert average_precision(found, truths, "darknet", [box(0.9)])[0] == pytest.approx((1 + 0.75 + 0.75) / 4)
+    assert average_precision(found, truths, "darknet", [box(0.9)])[0] == pytest.approx(
+        (1 + 0.75 + 0.75) / 4
+    )
     assert average_precision([], truths, "voc07") == [0, 0]
 
 
@@ -75,7 +87,11 @@ def test_squared_losses_give_half_their_negative_gradient(head, shape):
     delta = np.empty_like(raw)
 
     def cost(x):
-        return network.loss.loss(delta, x, target) if network.loss else network.heads[0].loss(delta, x, [truth], 10**6)
+        return (
+            network.loss.loss(delta, x, target)
+            if network.loss
+            else network.heads[0].loss(delta, x, [truth], 10**6)
+        )
 
     slope = slope_of(cost, raw, direction)
     cost(raw)
@@ -96,7 +112,9 @@ def test_softmax_delta_is_the_gradient_of_cross_entropy(tmp_path):
 
 
 def test_yolo_delta_is_the_gradient_of_cross_entropy_and_squared_sizes():
-    (head,) = network_from("[net] height=2 width=3 channels=7 [yolo] classes=2 anchors=1,1 ignore_thresh=1").heads
+    (head,) = network_from(
+        "[net] height=2 width=3 channels=7 [yolo] classes=2 anchors=1,1 ignore_thresh=1"
+    ).heads
     raw, direction = np.random.default_rng(0).uniform(-1, 1, (2, 1, 2, 3, 7)).astype(np.float32)
 
     def entropy(x, target):
@@ -107,7 +125,11 @@ def test_yolo_delta_is_the_gradient_of_cross_entropy_and_squared_sizes():
         for cx, cy, width, height, label in TRUTH:
             cell = int(cy * 2), int(cx * 3)
             sizes = ((np.log([width * 3, height * 2]) - x[cell][2:4]) ** 2).sum() / 2
-            total += 0.75 * (2 - width * height) * (entropy(x[cell][:2], np.array([cx * 3, cy * 2]) % 1) + sizes)
+            total += (
+                0.75
+                * (2 - width * height)
+                * (entropy(x[cell][:2], np.array([cx * 3, cy * 2]) % 1) + sizes)
+            )
             total += entropy(x[cell][5:], np.eye(2)[int(label)])
             present[cell] = 1
         return total + entropy(x[..., 4], present)
@@ -118,9 +140,13 @@ def test_yolo_delta_is_the_gradient_of_cross_entropy_and_squared_sizes():
 
 def test_detections_map_back_through_the_crop(tmp_path):
     text = "[net] width=20 height=10 channels=3 [crop] crop_width=10 crop_height=8"
-    network = network_from(text := text + " [conn] output=6 activation=linear [detection] side=1 coords=4")
+    network = network_from(
+        text := text + " [conn] output=6 activation=linear [detection] side=1 coords=4"
+    )
     arrays = {parameter: 0 * array for parameter, array in network.initial_arrays().items()}
     arrays[network.stored[0].parameter][:] = 1, 1, 0.5, 0.5, 1, 1  # a box that fills the window
     network.save_arrays(tmp_path / "w", arrays, 0)
-    found = darkpy.load(write_cfg(tmp_path / "a.cfg", text), tmp_path / "w").detect(np.zeros((100, 200), np.uint8))
+    found = darkpy.load(write_cfg(tmp_path / "a.cfg", text), tmp_path / "w").detect(
+        np.zeros((100, 200), np.uint8)
+    )
     np.testing.assert_allclose(found.xyxy, [[50, 10, 150, 90]], atol=1e-3)

@@ -41,7 +41,9 @@ def test_names_stay_text(tmp_path):
     names = ['a "b" \\ [red]', "\x1b[2Jé"]
     (tmp_path / "n.names").write_text("\n".join(names), "utf-8")
     arguments = "detect", IMAGE, CFG, WEIGHTS, "n.names", "--thresh", "0"
-    assert {found["name"] for found in json.loads(run_cli(*arguments, "--json").stdout)[0]["objects"]} == set(names)
+    assert {
+        found["name"] for found in json.loads(run_cli(*arguments, "--json").stdout)[0]["objects"]
+    } == set(names)
     printed = run_cli(*arguments).stdout
     assert names[0] in printed and "\x1b" not in printed
 
@@ -51,7 +53,9 @@ def test_a_model_folder_gives_its_names_only_if_they_fit(tmp_path):
         shutil.copy(path, tmp_path)
     for text, expected in ("a\nb\n", {"a", "b"}), ("a\nb\nc\n", {"0", "1"}):
         (tmp_path / "x.names").write_text(text)
-        (frame,) = json.loads(run_cli("detect", IMAGE, "--model", ".", "--json", "--thresh", "0").stdout)
+        (frame,) = json.loads(
+            run_cli("detect", IMAGE, "--model", ".", "--json", "--thresh", "0").stdout
+        )
         assert {found["name"] for found in frame["objects"]} == expected
 
 
@@ -78,10 +82,15 @@ def test_mistakes_get_one_message(arguments, message):
 
 
 def test_train_then_test_with_files_in_darknets_order():
-    run_cli("train", DATA, CFG, AWKWARD / "weights/backbone.conv.2", "--minutes", "0.01", check=True)
+    run_cli(
+        "train", DATA, CFG, AWKWARD / "weights/backbone.conv.2", "--minutes", "0.01", check=True
+    )
     arguments = "test", DATA, CFG, "backup/clean_best.weights", "--metric", "voc07"
     scores = json.loads(run_cli(*arguments, "--json").stdout)
-    assert [(row["name"], row["truths"]) for row in scores["classes"]] == [("red box", 3), ("yellow disc", 3)]
+    assert [(row["name"], row["truths"]) for row in scores["classes"]] == [
+        ("red box", 3),
+        ("yellow disc", 3),
+    ]
     assert f"mAP@0.5 {scores['map50']:.2%} on 3 images" in run_cli(*arguments).stdout
 
 
@@ -108,8 +117,15 @@ def test_bench_lists_layers(mode):
 
 def test_classify(shared):
     model = shared / "models/tiny-darknet"
-    arguments = shared / "data/images/eagle.png", model / "imagenet.shortnames.list", "--model", model
-    (frame,) = json.loads(run_cli("classify", *arguments, "--lineage", "pjreddie", "--top", "2", "--json").stdout)
+    arguments = (
+        shared / "data/images/eagle.png",
+        model / "imagenet.shortnames.list",
+        "--model",
+        model,
+    )
+    (frame,) = json.loads(
+        run_cli("classify", *arguments, "--lineage", "pjreddie", "--top", "2", "--json").stdout
+    )
     assert len(frame["predictions"]) == 2 and frame["predictions"][0]["name"] == "bald eagle"
 
 

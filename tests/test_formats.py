@@ -24,7 +24,11 @@ CLEAN_BOXES = [[0.25, 0.3125, 0.333333, 0.375, 0], [0.75, 0.6875, 0.333333, 0.5,
 
 def essence(cfg):
     network = Network.read(cfg)
-    return [(n.op, n.output.shape) for n in network.graph.nodes], network.heads[0].anchors.tolist(), read_settings(network)
+    return (
+        [(n.op, n.output.shape) for n in network.graph.nodes],
+        network.heads[0].anchors.tolist(),
+        read_settings(network),
+    )
 
 
 @pytest.mark.parametrize("name", ["notepad", "utf16", "comments", "gbk-comments"])
@@ -32,7 +36,9 @@ def test_awkward_cfgs_give_the_clean_network(name):
     assert essence(AWKWARD / f"cfg/{name}.cfg") == essence(CFG)
 
 
-@pytest.mark.parametrize("change", [str.upper, lambda s: s.replace("\n", "\r"), lambda s: s.replace("\n", " ; note\n")])
+@pytest.mark.parametrize(
+    "change", [str.upper, lambda s: s.replace("\n", "\r"), lambda s: s.replace("\n", " ; note\n")]
+)
 def test_letter_case_and_line_ends_do_not_matter(tmp_path, change):
     (tmp_path / "a.cfg").write_bytes(change(CFG.read_text()).encode())
     assert essence(tmp_path / "a.cfg") == essence(CFG)
@@ -82,20 +88,27 @@ def test_impossible_layers_are_refused(layers, message):
 
 
 def test_training_keys_do_not_stop_inference():
-    network = network_from("[net] width=4 height=4 channels=1 cutmix=1 momentum=0,9 [conn] [softmax]")
+    network = network_from(
+        "[net] width=4 height=4 channels=1 cutmix=1 momentum=0,9 [conn] [softmax]"
+    )
     with pytest.raises(DarkpyError, match="cutmix=1: darkpy cannot train"):
         read_settings(network)
 
 
 def test_short_counter_weights_equal_clean_ones():
     network = Network.read(CFG)
-    np.testing.assert_equal(*(network.load_arrays(WEIGHTS.with_stem(n)) for n in ("clean", "short-counter")))
+    np.testing.assert_equal(
+        *(network.load_arrays(WEIGHTS.with_stem(n)) for n in ("clean", "short-counter"))
+    )
 
 
 def test_a_backbone_starts_training_but_cannot_detect(caplog):
     network, backbone = Network.read(CFG), AWKWARD / "weights/backbone.conv.2"
     arrays, clean = network.load_arrays(backbone, allow_backbone=True), network.load_arrays(WEIGHTS)
-    assert [np.array_equal(arrays[p], clean[p]) for p in clean if p.role == "weights"] == [True, False]
+    assert [np.array_equal(arrays[p], clean[p]) for p in clean if p.role == "weights"] == [
+        True,
+        False,
+    ]
     assert "loaded layers 0 to 0" in caplog.text
     with pytest.raises(DarkpyError, match="backbone"):
         darkpy.load(CFG, backbone)
@@ -114,10 +127,22 @@ def test_bad_weights_are_refused(name, message):
 def test_saved_weights_have_darknets_bytes(tmp_path):
     network = Network.read(CFG)
     network.save_arrays(tmp_path / "w", network.load_arrays(WEIGHTS), seen=2**33)
-    assert (tmp_path / "w").read_bytes() == struct.pack("<iiiQ", 0, 2, 5, 2**33) + WEIGHTS.read_bytes()[20:]
+    assert (tmp_path / "w").read_bytes() == struct.pack(
+        "<iiiQ", 0, 2, 5, 2**33
+    ) + WEIGHTS.read_bytes()[20:]
 
 
-@given(st.lists(st.tuples(st.sampled_from(["[conv] filters", "[conv] flipped=1 filters", "[conn] output"]), st.integers(1, 5), st.integers(0, 1)), min_size=1, max_size=4))
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(["[conv] filters", "[conv] flipped=1 filters", "[conn] output"]),
+            st.integers(1, 5),
+            st.integers(0, 1),
+        ),
+        min_size=1,
+        max_size=4,
+    )
+)
 def test_weights_round_trip(tmp_path, layers):
     text = "".join(f" {kind}={count} batch_normalize={norm}" for kind, count, norm in layers)
     network = network_from("[net] width=3 height=2 channels=2" + text)
@@ -137,7 +162,9 @@ def labels_of(path):
     return read_labels(path, 2, faults), faults
 
 
-@pytest.mark.parametrize("name", ["clean", "windows", "tabs-exponents", "decimal-commas", "comma-separated"])
+@pytest.mark.parametrize(
+    "name", ["clean", "windows", "tabs-exponents", "decimal-commas", "comma-separated"]
+)
 def test_awkward_labels_give_the_clean_boxes(name):
     labels, faults = labels_of(AWKWARD / f"labels/{name}.txt")
     np.testing.assert_allclose(labels.boxes, CLEAN_BOXES, atol=1e-6)
@@ -214,9 +241,12 @@ def test_names_in_a_legacy_encoding_are_not_guessed(tmp_path):
         read_names(tmp_path / "a.names")
 
 
-TOKENS = [b"\n", b"=", b",", b"-", b"0", b"1", b"7", b"99999999999", b"1e999", b".", b"[", b"\xff", b"\0", b" ",
-          b"\n[route]\nlayers=-1", b"\n[shortcut]\nfrom=0", b"\n[yolo]", b"\n[upsample]\n", b"\ngroups=2", b"\n[softmax]"]  # fmt: skip
-EDITS = st.lists(st.tuples(st.floats(0, 1), st.integers(0, 6), st.sampled_from(TOKENS)), min_size=1, max_size=3)
+TOKENS = [*b"= , - 0 1 7 99999999999 1e999 . [ \xff \0".split(), b"\n", b" ", b"\ngroups=2",
+          b"\n[route]\nlayers=-1", b"\n[shortcut]\nfrom=0", b"\n[yolo]", b"\n[upsample]\n",
+          b"\n[softmax]"]  # fmt: skip
+EDITS = st.lists(
+    st.tuples(st.floats(0, 1), st.integers(0, 6), st.sampled_from(TOKENS)), min_size=1, max_size=3
+)
 
 
 def mutated(original, edits, folder):
@@ -236,7 +266,9 @@ def test_fuzzed_cfgs_run_or_are_refused(tmp_path, checked, edits):
         if sum(node.output.shape.size for node in network.graph.nodes) < 1e6:
             shape = network.graph.input.shape
             outputs = darkpy.load(network.path).forward(np.ones((1, *shape), np.float32))
-            assert [y.shape[1:] for y in outputs] == [value.shape for value in network.graph.outputs]
+            assert [y.shape[1:] for y in outputs] == [
+                value.shape for value in network.graph.outputs
+            ]
         assert read_settings(network).batch > 0 and Schedule(network.options).base >= 0
 
 

@@ -23,13 +23,21 @@ def planes(*shape):
     return allocate(int(np.prod(shape))).reshape(shape)
 
 
-@pytest.mark.parametrize("name", ["exif-rotated.jpg", "cmyk.jpg", "rgba.png", "palette.gif", "png-named.JPG", "photo.webp"])
+@pytest.mark.parametrize(
+    "name",
+    ["exif-rotated.jpg", "cmyk.jpg", "rgba.png", "palette.gif", "png-named.JPG", "photo.webp"],
+)
 def test_awkward_images_give_the_reference_pixels(name):
-    assert np.abs(read_image(IMAGES / name).astype(int) - read_image(IMAGES / "reference.png")).mean() < 3
+    assert (
+        np.abs(read_image(IMAGES / name).astype(int) - read_image(IMAGES / "reference.png")).mean()
+        < 3
+    )
 
 
 def test_sixteen_bit_grey():
-    np.testing.assert_array_equal(read_image(IMAGES / "grey16.png"), read_image(IMAGES / "grey8.png"))
+    np.testing.assert_array_equal(
+        read_image(IMAGES / "grey16.png"), read_image(IMAGES / "grey8.png")
+    )
 
 
 def test_arrays_and_pillow_images_agree():
@@ -37,7 +45,12 @@ def test_arrays_and_pillow_images_agree():
     bgra = np.dstack([rgb[..., ::-1], rgb[..., 0]])
     for channels in 1, 3:
         expected = read_image(Image.fromarray(rgb), channels)
-        for array, bgr in (rgb, False), (np.asfortranarray(rgb), False), (rgb[..., ::-1], True), (bgra, True):
+        for array, bgr in (
+            (rgb, False),
+            (np.asfortranarray(rgb), False),
+            (rgb[..., ::-1], True),
+            (bgra, True),
+        ):
             np.testing.assert_array_equal(read_image(array, channels, bgr), expected)
 
 
@@ -60,18 +73,26 @@ def test_an_image_past_the_limit_is_refused(monkeypatch):
 @pytest.mark.parametrize("letterbox", [False, True])
 def test_extreme_shapes_run(letterbox):
     model = darkpy.load(AWKWARD / "cfg/clean.cfg", AWKWARD / "weights/clean.weights")
-    images = [IMAGES / "one-pixel.png", np.zeros((1, 5000), np.uint8), np.zeros((5000, 1), np.uint8)]
+    images = [
+        IMAGES / "one-pixel.png",
+        np.zeros((1, 5000), np.uint8),
+        np.zeros((5000, 1), np.uint8),
+    ]
     for found in model.detect(images, thresh=0, letterbox=letterbox):
         assert len(found) and np.isfinite(found.xyxy).all()
 
 
-@pytest.mark.parametrize(("source", "size"), [((7, 5), (19, 33)), ((240, 31), (416, 8)), ((1, 9), (3, 1))])
+@pytest.mark.parametrize(
+    ("source", "size"), [((7, 5), (19, 33)), ((240, 31), (416, 8)), ((1, 9), (3, 1))]
+)
 def test_stretch_aligns_corners(source, size):
     pixels = np.random.default_rng(0).integers(256, size=(*source, 3), dtype=np.uint8)
     expected = pixels.transpose(2, 0, 1) / 255
     for axis in 0, 1:
         at, grid = np.linspace(0, source[axis] - 1, size[axis]), np.arange(source[axis])
-        expected = np.apply_along_axis(lambda v, a=at, g=grid: np.interp(a, g, v), axis + 1, expected)
+        expected = np.apply_along_axis(
+            lambda v, a=at, g=grid: np.interp(a, g, v), axis + 1, expected
+        )
     resize.stretch(out := planes(3, *size), pixels)
     np.testing.assert_allclose(out, expected, atol=1e-4)
 
@@ -102,10 +123,16 @@ def test_recolour_matches_hsv(change):
 @pytest.mark.parametrize("adjust", [0, 1])
 def test_crop_applies_colour_shift_and_geometry(adjust):
     rng = np.random.default_rng(adjust)
-    image = cv2.GaussianBlur(rng.random((30, 40, 3), np.float32), (0, 0), 1).transpose(2, 0, 1).copy()
+    image = (
+        cv2.GaussianBlur(rng.random((30, 40, 3), np.float32), (0, 0), 1).transpose(2, 0, 1).copy()
+    )
     draw = crop.Crop((30, 40), (24, 31), True, 30, 1.5, 1.5, 0.4).draw(rng)
     crop.CROP(out := planes(3, 24, 31), image, planes(3, 30, 40), draw, adjust)
-    coloured = hsv_reference(image, 0, *draw[6:8]).transpose(1, 2, 0) * (1 + adjust) - adjust + draw[8:]
+    coloured = (
+        hsv_reference(image, 0, *draw[6:8]).transpose(1, 2, 0) * (1 + adjust) - adjust + draw[8:]
+    )
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     expected = cv2.warpAffine(coloured, draw[:6].reshape(2, 3), (31, 24), flags=flags)
-    np.testing.assert_allclose(out.transpose(1, 2, 0), expected, atol=0.02)  # OpenCV steps by 1/32 pixel
+    np.testing.assert_allclose(
+        out.transpose(1, 2, 0), expected, atol=0.02
+    )  # OpenCV steps by 1/32 pixel

@@ -83,10 +83,12 @@ LAYERS = {
     "no padding": "[convolutional] filters=9 size=3 activation=leaky",
     "wide padding": "[convolutional] filters=9 size=1 padding=3 activation=leaky",
     "dilation": conv(8, more="dilation=2") + conv(8, more="dilation=2 stride=2"),
-    "groups": conv(12, more="groups=3") + conv(140, 1, "groups=2") + conv(4, 3, "groups=4 stride=2"),
+    "groups": conv(12, more="groups=3") + conv(140, 1, "groups=2")
+    + conv(4, 3, "groups=4 stride=2"),
     "depthwise": conv(18, more="groups=18") + conv(18, 5, "groups=18 stride=2 batch_normalize=1"),
     "depth multiplier": conv(36, more="groups=18"),
-    "inverted residual": conv(40, 1) + conv(40, 3, "groups=40", "mish") + conv(18, 1) + "[shortcut] from=0",
+    "inverted residual": conv(40, 1) + conv(40, 3, "groups=40", "mish") + conv(18, 1)
+    + "[shortcut] from=0",
     "many panels": conv(200, 1) + conv(65, 1),
     "connected": "[connected] output=70 batch_normalize=1 [connected] output=3 activation=linear",
     "maxpool": "[maxpool] size=2 stride=2 [maxpool] size=2 stride=1 [maxpool] size=3 stride=2",
@@ -95,10 +97,13 @@ LAYERS = {
     "fused pool": "[upsample]" + conv(20, activation="mish") + "[maxpool] size=2 stride=2",
     "avgpool": "[avgpool]",
     "upsample": "[upsample] stride=3 scale=.5" + conv(4) + "[upsample] stride=-3 scale=2",
-    "routes": "[route] layers=0 groups=2 group_id=1" + conv(7) + "[route] layers=-1,1,0,-1 [route] layers=-1,2",
+    "routes": "[route] layers=0 groups=2 group_id=1" + conv(7)
+    + "[route] layers=-1,1,0,-1 [route] layers=-1,2",
     "flat route": "[maxpool] size=2 stride=2 [route] layers=0,1 [connected] output=4",
-    "shortcut": conv(18, activation="mish") + "[shortcut] from=0 activation=leaky [shortcut] from=0,1,-1",
-    "shortcut, other shapes": conv(5) + "[shortcut] from=0 alpha=.5 beta=2 [upsample] [shortcut] from=0"
+    "shortcut": conv(18, activation="mish")
+    + "[shortcut] from=0 activation=leaky [shortcut] from=0,1,-1",
+    "shortcut, other shapes": conv(5)
+    + "[shortcut] from=0 alpha=.5 beta=2 [upsample] [shortcut] from=0"
     + conv(30, more="stride=2") + "[shortcut] from=3",
     "scale channels": "[avgpool]" + conv(18, 1, activation="logistic") + "[scale_channels] from=0",
     "scale pixels": conv(1, activation="logistic") + "[scale_channels] from=0 scale_wh=1",
@@ -150,7 +155,8 @@ def force_winograd(monkeypatch):
 
 
 WINOGRAD = (
-    conv(40) + conv(150, more="batch_normalize=1") + conv(40, activation="mish") + "[shortcut] from=0"
+    conv(40) + conv(150, more="batch_normalize=1") + conv(40, activation="mish")
+    + "[shortcut] from=0"
     + conv(20) + "[maxpool] size=2 stride=2" + conv(9, more="stride=2")
 )  # fmt: skip
 

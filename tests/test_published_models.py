@@ -36,7 +36,8 @@ def test_detect_gives_darknets_boxes(shared, name, fit):
         for ours, theirs in zip(frame["objects"], wanted, strict=True):
             assert (ours["class_id"], ours["name"]) == (theirs["class_id"], theirs["name"])
             assert ours["confidence"] == pytest.approx(theirs["confidence"], abs=0.002)
-            # Darknet's resize blackens the last row of the letterboxed faces, which moves a box by 0.0013.
+            # Darknet's resize blackens the last row of the letterboxed faces, which moves a box by
+            # 0.0013.
             assert ours["relative_coordinates"] == pytest.approx(
                 theirs["relative_coordinates"], abs=0.002
             )

@@ -27,7 +27,9 @@ print(x[0, 0, 0, 0], "numba" in sys.modules)
 def start(folder, script=SCRIPT, **environment):
     environment = os.environ | {"DARKPY_CACHE": str(folder / "cache")} | environment
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen([sys.executable, "-c", script], cwd=folder, env=environment, text=True, **pipes)
+    return subprocess.Popen(
+        [sys.executable, "-c", script], cwd=folder, env=environment, text=True, **pipes
+    )
 
 
 def outcome(process):
@@ -53,7 +55,9 @@ def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path):
 
 
 def test_an_edit_to_an_intrinsic_is_never_stale(tmp_path):
-    shutil.copytree(ROOT / "darkpy", tmp_path / "darkpy", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(
+        ROOT / "darkpy", tmp_path / "darkpy", ignore=shutil.ignore_patterns("__pycache__")
+    )
     assert outcome(start(tmp_path)) == ("5.0 False", True)
     simd = tmp_path / "darkpy/jit/simd.py"
     simd.write_text(simd.read_text().replace('("add", "fadd")', '("add", "fsub")'))
@@ -67,7 +71,8 @@ package = pathlib.Path({str(cache.PACKAGE)!r})
 for file in package.glob("**/kernels/*.py"):
     importlib.import_module(".".join(["darkpy", *file.relative_to(package).with_suffix("").parts]))
 files = [pathlib.Path(m.__file__) for name, m in sys.modules.items() if name.startswith("darkpy")]
-print(*{{f.parent.relative_to(package).as_posix() for f in files if f.stem not in ("__init__", "errors")}})
+files = [f for f in files if f.stem not in ("__init__", "errors")]
+print(*{{f.parent.relative_to(package).as_posix() for f in files}})
 """
     assert set(outcome(start(tmp_path, script))[0].split()) == set(cache.SOURCE_FOLDERS)
 
@@ -83,11 +88,14 @@ from darkpy.jit import compiler
 from numba.core import codegen
 codegen.JITCodeLibrary._finalize_specific = lambda self: None  # no host code is needed
 kernels = [
-    ("matmul", "matmul", ()), ("runner", "runner", ()), ("layout", "transpose", ()), ("layout", "pad", ()),
-    ("winograd", "to_points", ("plain", 6, "input")), ("winograd", "from_points", ("down", 4, "output")),
-    ("depthwise", "convolve", (3, 1, 1)), ("activation", "activate", ("mish",)), ("pooling", "max_pool", ()),
+    ("matmul", "matmul", ()), ("runner", "runner", ()), ("layout", "transpose", ()),
+    ("layout", "pad", ()), ("pooling", "max_pool", ()),
+    ("winograd", "to_points", ("plain", 6, "input")),
+    ("winograd", "from_points", ("down", 4, "output")),
+    ("depthwise", "convolve", (3, 1, 1)), ("activation", "activate", ("mish",)),
 ]
-images = [compiler.compile_kernel("darkpy.backends.cpu.kernels." + m, n, v, arm)[1] for m, n, v in kernels]
+home = "darkpy.backends.cpu.kernels."
+images = [compiler.compile_kernel(home + m, n, v, arm)[1] for m, n, v in kernels]
 print(*{image[18] for image in images})
 """
     assert outcome(start(tmp_path, script, NUMBA_OPT="0"))[0] == "183"  # ELF's number for AArch64
@@ -109,7 +117,9 @@ def model_and_inputs():
 def test_python_threads_share_a_model(model_and_inputs):
     model, inputs, expected = model_and_inputs
     with ThreadPoolExecutor(4) as pool:
-        np.testing.assert_array_equal([y for (y,) in pool.map(model.forward, [*inputs] * 40)], expected * 40)
+        np.testing.assert_array_equal(
+            [y for (y,) in pool.map(model.forward, [*inputs] * 40)], expected * 40
+        )
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -128,4 +138,6 @@ def test_a_forked_child_can_run(model_and_inputs):
 def test_any_batch_gives_each_images_result(model_and_inputs, count):
     model, inputs, expected = model_and_inputs
     wanted = np.concatenate(expected)[:count]
-    np.testing.assert_allclose(model.forward(inputs[:count, 0])[0], wanted, atol=1e-4 * np.abs(expected).max())
+    np.testing.assert_allclose(
+        model.forward(inputs[:count, 0])[0], wanted, atol=1e-4 * np.abs(expected).max()
+    )

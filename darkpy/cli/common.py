@@ -113,7 +113,7 @@ def model_in(folder: Path) -> list[str]:
 
 
 def expand_sources(sources: list[str], suffixes: set[str]) -> list[str]:
-    """Folders and patterns become the images in them. A missing file stays, to be reported in turn."""
+    """Folders and patterns become the images in them. A missing file stays, to be reported."""
     images = []
     for source in sources:
         if os.path.isdir(source):

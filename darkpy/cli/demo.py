@@ -34,7 +34,7 @@ def shapes(folder: Path, **options: int) -> None:
 @click.option("--minutes", default=1.0, show_default=True, help="Time to train for.")
 @common.engine_options
 @click.pass_context
-def demo(context: click.Context, folder: Path, minutes: float, **engine: Any) -> None:
+def demo(context: click.Context, /, folder: Path, minutes: float, **engine: Any) -> None:
     """Generate shapes in FOLDER, train a small detector on them, and detect in an unseen image."""
     data, cfg = folder / "shapes.data", folder / "small-yolo.cfg"
     if not data.exists():

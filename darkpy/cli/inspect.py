@@ -101,7 +101,9 @@ def bench(
             choose_threads(engine["threads"], engine["device"]),
         )
         arrays = network.load_arrays(files["weights"], allow_backbone=True)
-        training = Training(network.graph, arrays, network.gains, settings.optimiser, threads)
+        training = Training(
+            network.graph, arrays, network.gains, settings.optimiser, threads, settings.frozen
+        )
         batch = batch or settings.mini_batch
         training.resize(network.graph, batch)
         program = training.program
@@ -129,8 +131,10 @@ def bench(
     ]
     common.print_table(["#", "layer", "", "steps", "output", "ms", "floor"], rows, left=4)
     print(
-        f"Machine, on {program.threads} threads: {timing.peak_gflops:.0f} GFLOP/s, {timing.bandwidth_gbs:.0f} GB/s"
+        f"Machine, on {program.threads} threads: {timing.peak_gflops:.0f} GFLOP/s, "
+        f"{timing.bandwidth_gbs:.0f} GB/s"
     )
     print(
-        f"Total {timing.total_ms:.2f} ms for {batch}, or {1e3 * batch / timing.total_ms:.1f} images/s"
+        f"Total {timing.total_ms:.2f} ms for {batch}, "
+        f"or {1e3 * batch / timing.total_ms:.1f} images/s"
     )

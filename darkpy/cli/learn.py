@@ -66,6 +66,11 @@ def train_with_display(**options: Any) -> trainer.Result:
 @click.option("--max-batches", type=int, help="Fit the schedule into this many iterations.")
 @click.option("--minutes", type=float, help="Fit the schedule into this much time.")
 @click.option("--resume", is_flag=True, help="Continue the run in the checkpoint folder.")
+@click.option(
+    "--freeze",
+    type=click.IntRange(0),
+    help="Keep this many leading layers of WEIGHTS as they are [default: the cfg's freeze].",
+)
 @click.option("--seed", type=int, help="Seed of every random draw [default: 0].")
 @common.engine_options
 def train(arguments: tuple[str, ...], **options: Any) -> None:
@@ -107,7 +112,8 @@ def test(arguments: tuple[str, ...], as_json: bool, **options: Any) -> None:
         ]
         common.print_table(["class", "objects", "AP@0.5"], rows, left=1)
         print(
-            f"mAP@0.5 {scores['map50']:.2%} on {scores['images']} images, by the {scores['metric']} rule"
+            f"mAP@0.5 {scores['map50']:.2%} on {scores['images']} images, "
+            f"by the {scores['metric']} rule"
         )
     else:
         accuracies = (

@@ -1,4 +1,4 @@
-"""The .cfg format: sections of `key=value` lines, with typed access that names the line at fault."""
+"""The .cfg format: sections of `key=value` lines, with typed access that names a faulty line."""
 
 import logging
 import math

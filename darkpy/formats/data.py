@@ -44,7 +44,8 @@ class DataFile:
         found = locate(value, self.path) or locate(value.partition(" #")[0], self.path)
         if not found:
             raise DataError(
-                f"{self.path}:{line}: {key}: no file {value!r} in the working directory or beside this one"
+                f"{self.path}:{line}: {key}: "
+                f"no file {value!r} in the working directory or beside this one"
             )
         return found
 

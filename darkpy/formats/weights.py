@@ -51,7 +51,8 @@ def read_weights(path: Path, entries: list[Entry], allow_backbone: bool = False)
                     raise WeightsError(f"{path}: the file changed while it was being read")
                 if not np.isfinite(array).all():
                     raise WeightsError(
-                        f"{path}: layer {entry.layer} holds NaN or infinite values, so the run that "
+                        f"{path}: layer {entry.layer} holds NaN or infinite values, "
+                        "so the run that "
                         "wrote it diverged; use an earlier checkpoint"
                     )
                 arrays.append(array)

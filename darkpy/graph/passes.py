@@ -1,5 +1,6 @@
 """Rewrites that keep a graph's results and make it cheaper to run."""
 
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -27,26 +28,31 @@ def for_inference(graph: Graph) -> Graph:
 
     The result runs on the arrays that `fold_batch_norm` leaves.
     """
+    return for_training(graph, frozen=sys.maxsize)
+
+
+def for_training(graph: Graph, frozen: int = 0) -> Graph:
+    """Fuse activations into batch norm. The first `frozen` layers become as `for_inference`."""
+
+    def merge(first: Node, second: Node) -> Node | None:
+        return (_into_convolution if second.layer < frozen else _into_batch_norm)(first, second)
+
     source: dict[Value, Value] = {}
     nodes = []
     for node in prune(graph).nodes:
         inputs = tuple(source.get(value, value) for value in node.inputs)
-        if isinstance(node.op, ops.Dropout):
+        if isinstance(node.op, ops.Dropout) and node.layer < frozen:
             source[node.output] = inputs[0]
         else:
             nodes.append(node._replace(inputs=inputs))
     outputs = [source.get(value, value) for value in graph.outputs]
-    return _fuse(Graph(graph.input, nodes, outputs), _into_convolution)
+    return _fuse(Graph(graph.input, nodes, outputs), merge)
 
 
-def for_training(graph: Graph) -> Graph:
-    return _fuse(prune(graph), _into_batch_norm)
-
-
-def fold_batch_norm(graph: Graph, arrays: Arrays) -> None:
+def fold_batch_norm(nodes: list[Node], arrays: Arrays) -> None:
     """Move each batch norm's effect into the weights before it and its own biases, in place."""
-    producers = {node.output: node.op for node in graph.nodes}
-    for node in graph.nodes:
+    producers = {node.output: node.op for node in nodes}
+    for node in nodes:
         if isinstance(norm := node.op, ops.BatchNorm):
             variance = np.maximum(arrays[norm.variance], 0)  # real files hold -7e-44
             deviation = (

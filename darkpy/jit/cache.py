@@ -79,7 +79,7 @@ def float_word(value: float) -> int:
 
 
 def common(kernel: Kernel) -> Kernel:
-    """Compile `kernel` along with whichever is first missed, since starting Numba takes a second."""
+    """Compile `kernel` along with whichever is first missed: starting Numba takes a second."""
     _Loader.common.append(kernel)
     return kernel
 

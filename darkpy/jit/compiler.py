@@ -101,8 +101,9 @@ def compile_kernel(module_name: str, name: str, variant: tuple[Any, ...], target
 
 def serve() -> None:
     replies, sys.stdout = sys.stdout.buffer, sys.stderr
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        pickle.dump(compile_kernel(*pickle.load(sys.stdin.buffer), TARGET), replies)
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+        module, name, variant = pickle.load(sys.stdin.buffer)
+        pickle.dump(compile_kernel(module, name, variant, TARGET), replies)
         replies.flush()
 
 

@@ -16,4 +16,5 @@ def allocate(size: int, dtype: Any = np.float32) -> NDArray[Any]:
     alignment = HUGE_PAGE if length > HUGE_PAGE // 4 else 64
     raw = np.zeros(length + -length % alignment + alignment, np.uint8)
     start = -raw.ctypes.data % alignment
-    return raw[start : start + length].view(dtype)[:size]
+    aligned: NDArray[Any] = raw[start : start + length].view(dtype)
+    return aligned[:size]

@@ -29,7 +29,7 @@ def _compile_share(waiting: deque[Any]) -> list[tuple[Any, Any]]:
     environment = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
     # The compiler optimises each kernel whole, so Numba's own passes would only add time.
     environment.update(NUMBA_OPT="0", PYTHONPATH=os.pathsep.join(map(os.path.abspath, sys.path)))
-    done = []
+    done: list[tuple[Any, Any]] = []
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "darkpy.jit.compiler"],
         stdin=subprocess.PIPE,

@@ -1,1 +1,1 @@
-"""Each cfg section states its options, shapes and stored arrays, and lowers itself to operations."""
+"""Each cfg section states its options, shapes and stored arrays, and lowers to operations."""

@@ -60,7 +60,8 @@ class Builder:
         if isinstance(layer.head, DetectionHead):
             raise section.error(
                 key,
-                f"layer {index} is a [{layer.kind}] head, which feeds no other layer; route from an earlier one",
+                f"layer {index} is a [{layer.kind}] head, which feeds no other layer; "
+                "route from an earlier one",
             )
         if index in self.unequal_routes and section.name not in FLAT_READERS:
             cause = (

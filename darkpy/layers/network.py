@@ -46,15 +46,16 @@ ALIASES = {
     "soft": "softmax",
 }
 UNSUPPORTED = """batchnorm contrastive conv_lstm crnn deconv deconvolutional empty gaussian_yolo gru
-    history implicit implicit_add implicit_mul iseg l2norm local local_avg local_avgpool logistic lrn
+    history implicit implicit_add implicit_mul iseg l2norm local local_avg local_avgpool logistic
+    lrn
     lstm normalization reorg reorg3d rnn sam silence"""
 # Keys of [net] that `training.settings` reads, or that training refuses.
-TRAINING_KEYS = """adam angle aspect b1 b2 batch burn_in decay eps exposure flip gamma hue
-    label_smooth_eps learning_rate learning_rate_min max_batches max_crop max_ratio min_crop min_ratio
-    mixup momentum mosaic mosaic_bound policy power random resize_step saturation scale scales sgdr_cycle
-    sgdr_mult step steps subdivisions"""
+TRAINING_KEYS = """adam angle aspect b1 b2 batch burn_in decay ema_alpha eps exposure
+    first_scale flip freeze gamma hue label_smooth_eps learning_rate learning_rate_min max_batches
+    max_crop max_ratio min_crop min_ratio mixup momentum mosaic mosaic_bound policy power random
+    resize_step saturation scale scales sgdr_cycle sgdr_mult step steps subdivisions"""
 UNTRAINABLE_KEYS = """adversarial_lr attention badlabels_rejection_percentage blur center clip
-    contrastive cutmix dynamic_minibatch ema_alpha equidistant_point gaussian_noise
+    contrastive cutmix dynamic_minibatch equidistant_point gaussian_noise
     num_sigmas_reject_badlabels track weights_reject_freq"""
 LINEAGES = "alexeyab", "pjreddie"
 
@@ -101,7 +102,8 @@ class Network:
         other = Network(self.sections, size, self.lineage)
         if other.stored != self.stored:
             raise WeightsError(
-                f"{self.path}: a [connected] layer ties this network to {self.size[0]}x{self.size[1]}"
+                f"{self.path}: "
+                f"a [connected] layer ties this network to {self.size[0]}x{self.size[1]}"
             )
         return other
 

@@ -1,6 +1,7 @@
 """Darknet's augmentation. Each function draws one sample into `out`, [channels, height, width]."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +20,7 @@ WARP = Kernel("darkpy.vision.kernels.pixels", "warp")
 
 Random = np.random.Generator
 Vector = NDArray[np.float64]  # (x, y)
-Source = Callable[[], tuple[Pixels, Array]]  # gives the next image of a sample, with its truth
+Source = Callable[[], tuple[Pixels, Any]]  # gives the next image of a sample, with its truth
 
 
 def pieces(size: Vector, options: Augmentation, rng: Random) -> Iterator[tuple[Vector, Vector]]:
@@ -98,7 +99,7 @@ def detector_sample(
 
 
 def final_boxes(boxes: Array, size: tuple[int, ...], most: int, rng: Random) -> Array:
-    """Clip, drop those under a pixel of `size` (height, width), shuffle, and give centres and sizes."""
+    """Clip, drop those under a pixel of `size` (height, width), shuffle; as centres and sizes."""
     truth = np.column_stack([to_centres(boxes[:, :4].clip(0, 1)), boxes[:, 4]]).astype(np.float32)
     return rng.permutation(truth[(truth[:, 2:4] * size[::-1] >= 1).all(1)])[:most]
 

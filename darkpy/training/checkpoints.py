@@ -29,12 +29,13 @@ class Position(NamedTuple):
     elapsed: float = 0.0
     loss: float | None = None  # a moving average
     best: float | None = None
+    frozen: int = 0  # layers
 
 
 class State(NamedTuple):
     position: Position
     arrays: Arrays
-    moments: list[Arrays]  # SGD's velocity, or Adam's two averages
+    moments: list[Arrays]  # see `Optimiser.moments`
 
 
 class RunFiles:
@@ -46,7 +47,7 @@ class RunFiles:
         self.state = folder / f"{stem}_last.state"
 
     def prepare(self, fresh: bool) -> None:
-        """Make sure the folder can be written; for a fresh run, move an earlier one's files aside."""
+        """Make sure the folder can be written; for a fresh run, move an earlier one aside."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.folder).close()

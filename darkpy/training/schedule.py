@@ -11,6 +11,7 @@ from darkpy.vision.crop import random_scale
 
 POLICIES = "constant", "step", "steps", "exp", "poly", "sigmoid", "random", "sgdr"
 SHORTEST_BURN_IN = 0.1  # of a fitted run, unless the cfg's own burn-in ends sooner
+GROWTH_SHARE = 0.8  # of a run, by which small images have grown to the full size
 
 
 def stream(seed: int, purpose: str, *counters: int) -> np.random.Generator:
@@ -96,21 +97,29 @@ class Schedule:
 
 
 def rolling_rate(mini_batches: int) -> float:
-    """How far batch norm's rolling statistics move: quickly early on, then at Darknet's GPU rate."""
+    """How far batch norm's rolling statistics move: quickly at first, then at Darknet's rate."""
     return min(0.1, max(0.01, 10 / (mini_batches + 1)))
 
 
 class Sizes:
-    """Multi-scale training, which `random=` in the last head or a classifier's [net] turns on."""
+    """The input size: growing from `first_scale=`, or drawn at random if `random=` says so."""
 
     def __init__(self, network: Network, seed: int) -> None:
         self.network, self.seed = network, seed
         self.step = network.options.integer("resize_step", 32, 1)
+        self.first_scale = network.options.number("first_scale", 1, 0.1, 1)
         heads = network.heads
         self.spread = heads[-1].multi_scale if heads else network.options.flag("random")
 
-    def at(self, iteration: int, closing: bool) -> tuple[int, int]:
+    def at(self, iteration: int, spent: float, closing: bool) -> tuple[int, int]:
         """Darknet uses the largest size first, to fail early, and again while `closing`."""
+        if self.first_scale < 1 and spent < GROWTH_SHARE:
+            shortfall = (1 - self.first_scale) * (1 - spent / GROWTH_SHARE)
+            width, height = (
+                side - self.step * min(round(shortfall * side / self.step), (side - 1) // self.step)
+                for side in self.network.size
+            )
+            return width, height
         if not self.spread:
             return self.network.size
         if not self.network.heads:

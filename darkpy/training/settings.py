@@ -25,13 +25,14 @@ class Settings(NamedTuple):
     subdivisions: int
     optimiser: Optimiser
     augmentation: Augmentation
+    frozen: int  # layers
 
     @property
     def batch(self) -> int:
         return self.mini_batch * self.subdivisions
 
 
-def read_settings(network: Network) -> Settings:
+def read_settings(network: Network, freeze: int | None = None) -> Settings:
     """Raises for a network that darkpy cannot train as its cfg asks."""
     net = network.options
     if network.untrainable:
@@ -40,8 +41,11 @@ def read_settings(network: Network) -> Settings:
         raise network.layers[-1].section.error(
             None, "to train, end with a head, [softmax] or [cost]"
         )
-    if not network.graph.needing_gradient(network.gains).intersection(network.graph.outputs):
-        raise net.error(None, "no layer has weights that can be trained")
+    frozen = net.integer("freeze", 0) if freeze is None else freeze
+    trainable = {parameter for parameter in network.gains if parameter.layer >= frozen}
+    if not network.graph.needing_gradient(trainable).intersection(network.graph.outputs):
+        cause = "no layer has weights that can be trained"
+        raise net.error(None, cause + f" after the {frozen} frozen ones" * bool(frozen))
     batch = net.integer("batch", 1, 1, limits.BATCH)
     subdivisions = net.integer("subdivisions", 1, 1, batch)
     mini_batch = batch // subdivisions
@@ -50,8 +54,9 @@ def read_settings(network: Network) -> Settings:
         epsilon = net.positive("eps", 1e-7 if network.lineage == "pjreddie" else 1e-6)
         adam = net.number("b1", 0.9, 0, 0.999999), net.number("b2", 0.999, 0, 0.999999), epsilon
     momentum, decay = net.number("momentum", 0.9, 0, 1), net.number("decay", 0.0001)
-    optimiser = Optimiser(mini_batch * subdivisions, momentum, decay, adam)
-    return Settings(mini_batch, subdivisions, optimiser, _read_augmentation(network))
+    ema_alpha = net.number("ema_alpha", 0, 0, 0.999999)
+    optimiser = Optimiser(mini_batch * subdivisions, momentum, decay, adam, ema_alpha)
+    return Settings(mini_batch, subdivisions, optimiser, _read_augmentation(network), frozen)
 
 
 def _read_augmentation(network: Network) -> Augmentation:

@@ -64,20 +64,29 @@ def train(
     threads: int | None = None,
     device: str = "auto",
     lineage: str | None = None,
+    freeze: int | None = None,
     report: Callable[[Progress], None] | None = None,
 ) -> Result:
-    """Train from nothing, fine-tune `weights` from iteration 0, or `resume` the run in `out`."""
+    """Train from nothing, fine-tune `weights` from iteration 0, or `resume` the run in `out`.
+
+    `freeze` stands in for the cfg's key: the number of leading layers that keep `weights`.
+    """
     thread_count = choose_threads(threads, device)
     network, data_file = Network.read(Path(cfg), None, lineage), DataFile(Path(data))
-    settings = read_settings(network)
+    settings = read_settings(network, freeze)
     files = RunFiles(data_file.backup() if out is None else Path(out), network.path.stem)
     if seed is not None and not 0 <= seed < 2**63:
         raise TrainingError(f"the seed must be from 0 to 2**63 - 1, not {seed}")
     if resume:
-        state = files.load_state(network, 2 if settings.optimiser.adam else 1)
+        state = files.load_state(network, settings.optimiser.moments)
         if seed not in (None, state.position.seed):
             raise TrainingError(
                 f"the run being resumed has seed {state.position.seed}; leave out --seed"
+            )
+        if freeze not in (None, state.position.frozen):
+            raise TrainingError(
+                f"the run being resumed has {state.position.frozen} frozen layers; "
+                "leave out --freeze"
             )
         if weights is not None:
             log.warning("Resuming from %s, so %s is not read", files.state, weights)
@@ -91,7 +100,9 @@ def train(
     else:
         position = Position(seed or 0, _budget(network, max_batches, minutes))
         start = None if weights is None else Path(weights)
-        state = State(position, network.load_arrays(start, True, position.seed), [])
+        arrays = network.load_arrays(start, True, position.seed)
+        frozen = _freezable(arrays, settings.frozen, start is not None)
+        state = State(position._replace(frozen=frozen), arrays, [])
     find_names(network, data_file, None)  # checks their count
     training_set, *others = read_datasets(
         data_file, network, ["train"] + ["valid"] * ("valid" in data_file.options)
@@ -106,6 +117,15 @@ def train(
     with contextlib.closing(run.loader):
         files.prepare(fresh=not resume)
         return run.finish(report or (lambda progress: None))
+
+
+def _freezable(arrays: Arrays, wanted: int, pretrained: bool) -> int:
+    """Layers that have never been trained are not worth keeping as they are."""
+    untrained = (p.layer for p, array in arrays.items() if p.role == "variance" and not array.any())
+    frozen = max(0, min(wanted, *untrained, wanted if pretrained else 0))
+    if frozen < wanted:
+        log.warning("Layer %d has no trained weights, so it and later ones are not frozen", frozen)
+    return frozen
 
 
 def _budget(
@@ -156,7 +176,12 @@ class Run:
         self.sizes = Sizes(network, state.position.seed)
         self._networks = {network.size: network}
         self.engine = Training(
-            network.graph, state.arrays, network.gains, settings.optimiser, threads
+            network.graph,
+            state.arrays,
+            network.gains,
+            settings.optimiser,
+            threads,
+            state.position.frozen,
         )
         if state.moments:
             self.engine.restore_moments(state.moments)
@@ -185,7 +210,7 @@ class Run:
                 if due or late or interrupted.is_set() or iteration % SAVE_ITERATIONS == 0:
                     self._save()
                     saved_at = self.position
-                _, _, _, elapsed, loss, best = self.position
+                _, _, _, elapsed, loss, best, _ = self.position
                 report(
                     Progress(
                         iteration,
@@ -211,7 +236,7 @@ class Run:
 
     def _iterate(self, elapsed: float) -> float:
         """One update. Returns its learning rate."""
-        seed, budget, done, _, average, _ = self.position
+        seed, budget, done, _, average, *_ = self.position
         subdivisions, cost = self.settings.subdivisions, 0.0
         network = self._network_at(done)
         if network is not self.planned:
@@ -246,16 +271,15 @@ class Run:
 
     def _network_at(self, done: int) -> Network:
         budget = self.position.budget
-        closing = budget.spent(done, self.position.elapsed) > max(
-            0.9, 1 - 100 / (budget.iterations or 2000)
-        )
-        size = self.sizes.at(done, closing)
+        spent = budget.spent(done, self.position.elapsed)
+        closing = spent > max(0.9, 1 - 100 / (budget.iterations or 2000))
+        size = self.sizes.at(done, spent, closing)
         if size not in self._networks:
             try:
                 self._networks[size] = self.network.resized(size)
             except (CfgError, WeightsError) as problem:
                 raise TrainingError(
-                    f"random= asks for {size[0]}x{size[1]}, but {problem}"
+                    f"random= or first_scale= asks for {size[0]}x{size[1]}, but {problem}"
                 ) from None
         return self._networks[size]
 
@@ -273,20 +297,20 @@ class Run:
             self._save()
             raise TrainingError(f"{problem}. Training is saved in {self.files.last}") from None
         if self.position.best is None or value >= self.position.best:
-            self._save_weights(self.files.best, self.engine.arrays())
+            self._save_weights(self.files.best, self._finite_arrays())
             self.position = self.position._replace(best=value)
         return key, value
 
     def _save(self) -> None:
-        arrays = self._finite_arrays()
+        arrays = self._finite_arrays(averaged=False)
         self.files.save_state(State(self.position, arrays, self.engine.moments()))
-        self._save_weights(self.files.last, arrays)
+        self._save_weights(self.files.last, self._finite_arrays())
 
     def _save_weights(self, path: Path, arrays: Arrays) -> None:
         self.network.save_arrays(path, arrays, self.position.iteration * self.settings.batch)
 
-    def _finite_arrays(self) -> Arrays:
-        arrays = self.engine.arrays()
+    def _finite_arrays(self, averaged: bool = True) -> Arrays:
+        arrays = self.engine.arrays(averaged)
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise self._diverged("the weights became NaN or infinite")
         return arrays

@@ -51,7 +51,7 @@ class Crop(NamedTuple):
         colour = random_scale(rng, self.saturation), random_scale(rng, self.exposure)
         return np.array([*matrix.ravel(), *colour, *(rng.random(3) - 0.5) * self.shift], np.float32)
 
-    def move(self, corners: NDArray[np.float64], draw: Draw) -> NDArray[np.float64]:
+    def move(self, corners: NDArray[np.floating], draw: Draw) -> NDArray[np.float64]:
         """Boxes [n, (left, top, right, bottom)] from fractions of the input to those of the window.
 
         A box that is turned becomes the upright box around it.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from darkpy import limits
 from darkpy.errors import DarkpyError, ImageError, LimitError
@@ -52,7 +52,7 @@ def read_image(source: ImageLike, channels: int = 3, bgr: bool = False) -> Pixel
         raise
     except Image.DecompressionBombError:
         raise LimitError(f"{name}: more than {limits.IMAGE_PIXELS:,} pixels; shrink it") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ImageError(f"{name}: not an image in a known format ({', '.join(FORMATS)})") from None
     except Exception as problem:  # Pillow's decoders raise many kinds on damaged files
         raise ImageError(f"{name}: cannot be read: {reason(problem)}") from None

@@ -10,7 +10,7 @@ from darkpy.vision.images import Pixels
 
 RESAMPLE = common(Kernel("darkpy.vision.kernels.pixels", "resample"))
 Planes = NDArray[np.float32]  # [channels, height, width], from 0 to 1
-Positions = NDArray[np.float64]
+Positions = NDArray[np.floating]
 
 
 class Frame(NamedTuple):

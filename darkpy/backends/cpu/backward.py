@@ -66,12 +66,13 @@ class TrainingPlan(Plan):
             out, accumulate = self.write_gradient(value)
             self.copy(out, gradient, scale, accumulate)
 
-    def lower_forward(self, draws: View) -> None:
+    def lower_forward(self, draws: View, frozen: int) -> None:
         normalised = {node.inputs[0] for node in self.graph.nodes if type(node.op) is ops.BatchNorm}
-        for node in self.graph.nodes:
+        for nodes in convolution.chains(self, frozen):
+            node = nodes[0]
             self.layer = node.layer
             if isinstance(node.op, ops.Convolution):
-                if moments := convolution.forward(self, [node], node.output in normalised).moments:
+                if moments := convolution.forward(self, nodes, node.output in normalised).moments:
                     self.moments[node.output] = moments
             elif isinstance(node.op, ops.BatchNorm):
                 batch_norm(self, node)

@@ -32,7 +32,7 @@ class Inference:
 
     def __init__(self, graph: Graph, arrays: Arrays, threads: int) -> None:
         """Uses up `arrays`."""
-        passes.fold_batch_norm(graph, arrays)
+        passes.fold_batch_norm(graph.nodes, arrays)
         self.graph, self.threads = passes.for_inference(graph), threads
         self._layout = Layout(self.graph.nodes)
         self._values = View.of(self._layout.pack(arrays))

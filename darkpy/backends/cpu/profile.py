@@ -32,7 +32,8 @@ class Timing(NamedTuple):
 
 def median_seconds(parts: list[Callable[[], None]], seconds: float) -> list[float]:
     """Runs the parts in order, again and again, so that each meets the cache as it really would."""
-    rounds, deadline = [], time.perf_counter() + seconds
+    rounds: list[np.ndarray] = []
+    deadline = time.perf_counter() + seconds
     while len(rounds) < 3 or time.perf_counter() < deadline:
         marks = [time.perf_counter()]
         for part in parts:
@@ -44,7 +45,7 @@ def median_seconds(parts: list[Callable[[], None]], seconds: float) -> list[floa
 
 
 def machine_rates(graph: Graph, threads: int) -> tuple[float, float]:
-    """FLOPs a second of the micro-kernel in the level-1 cache, and bytes a second read from memory."""
+    """The micro-kernel's FLOPs a second in the level-1 cache, and memory's bytes a second."""
     plan = Plan(graph, 1, threads, Layout([]), View.of(allocate(1)))
     repeats, rows, depth, width = 2000, 24, 96, panel_layout(1024)[1]
     out, a, b = (
@@ -74,7 +75,7 @@ def measure(program: Program, graph: Graph, batch: int, training: bool, seconds:
         for _, run in itertools.groupby(range(len(program.steps)), lambda i: program.steps[i].layer)
     ]
     parts = [lambda run=run: program.run(run[0], run[-1] + 1) for run in runs]
-    overhead, *times = median_seconds([lambda: program.run(0, 0), *parts], seconds / 2)  # type: ignore[list-item]
+    overhead, *times = median_seconds([lambda: program.run(0, 0), *parts], seconds / 2)
     layers = sorted({step.layer for step in program.steps})
     rows = []
     for layer, end in itertools.pairwise(

@@ -35,7 +35,7 @@ class Program:
     def __init__(
         self, steps: list[Step], thread_count: int, kept: list[tuple[Buffer, int]]
     ) -> None:
-        """`kept` pairs each buffer that the caller reads or writes with the step it does so before."""
+        """`kept` pairs each buffer that the caller uses with the step it does so before."""
         self.steps, self.threads = steps, thread_count
         cache.load([threads.RUNNER, *(call.kernel for step in steps for call in step.calls)])
         self._place(kept)

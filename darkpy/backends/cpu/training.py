@@ -7,7 +7,7 @@ import numpy as np
 from darkpy import limits
 from darkpy.backends.cpu.backward import TrainingPlan
 from darkpy.backends.cpu.parameters import Layout
-from darkpy.backends.cpu.plan import kernel
+from darkpy.backends.cpu.plan import BLEND, kernel
 from darkpy.backends.cpu.program import Call, Program, Step
 from darkpy.backends.cpu.views import Span, View, blocks
 from darkpy.graph import ops, passes
@@ -28,10 +28,16 @@ class Optimiser(NamedTuple):
     momentum: float
     decay: float
     adam: tuple[float, float, float] | None = None
+    ema_alpha: float = 0.0  # the share of the weights' running average that outlasts an update
+
+    @property
+    def moments(self) -> int:
+        """The arrays kept for each parameter: one for SGD, two for Adam, then the average."""
+        return (2 if self.adam else 1) + bool(self.ema_alpha)
 
 
 class Training:
-    """Call `resize`, then for each mini-batch `forward`, fill `deltas` and `backward`; then `update`.
+    """Call `resize`; for each mini-batch `forward`, fill `deltas` and `backward`; then `update`.
 
     A delta is a negative gradient. `outputs` and `deltas` are [images, height, width, channels].
     """
@@ -43,15 +49,22 @@ class Training:
         gains: dict[Parameter, float],
         optimiser: Optimiser,
         threads: int,
+        frozen: int = 0,
     ) -> None:
-        """`gains` multiplies the learning rate of each trainable parameter. Uses up `arrays`."""
-        self.threads, self.optimiser, self._gains = threads, optimiser, gains
+        """`gains` multiplies the learning rate of each trainable parameter. Uses up `arrays`.
+
+        The first `frozen` layers run as they do at inference, and never change.
+        """
+        self.threads, self.optimiser, self._frozen = threads, optimiser, frozen
+        self._gains = {p: gain for p, gain in gains.items() if p.layer >= frozen}
         self._layout = Layout(graph.nodes)
-        moments = 2 if optimiser.adam else 1
-        limits.require_memory(4 * (2 + moments) * self._layout.size, "use a smaller network")
+        needed = 4 * (2 + optimiser.moments) * self._layout.size
+        limits.require_memory(needed, "use a smaller network")
+        self._unfolded = {p: array.copy() for p, array in arrays.items() if p.layer < frozen}
+        passes.fold_batch_norm([node for node in graph.nodes if node.layer < frozen], arrays)
         self._values = self._layout.pack(arrays)
         self._deltas = allocate(self._layout.size)
-        self._moments = [allocate(self._layout.size) for _ in range(moments)]
+        self._moments = [allocate(self._layout.size) for _ in range(optimiser.moments)]
         self._settings = np.zeros(6, np.float32)
         self._update = Program([self._update_step()], threads, [])
 
@@ -60,14 +73,14 @@ class Training:
         self.outputs: list[Array] = []
         self.deltas: list[Array] = []
         self.__dict__.pop("program", None)  # free the old memory before taking the new
-        graph = passes.for_training(graph)
+        graph = passes.for_training(graph, self._frozen)
         blocks_ = View.of(self._values), View.of(self._deltas)
         plan = TrainingPlan(graph, batch, self.threads, self._layout, *blocks_, self._gains)
         self.crop_draws = np.zeros((batch, crop.DRAW_SIZE), np.float32)
         for node in graph.nodes:
             if isinstance(node.op, ops.Crop):
                 self.crop_draws[:] = crop.central(node.inputs[0].shape[1:], node.output.shape[1:])
-        plan.lower_forward(View.of(self.crop_draws))
+        plan.lower_forward(View.of(self.crop_draws), self._frozen)
         outputs = [plan.view(value) for value in graph.outputs]
         self.turn = len(plan.steps)  # the first step of the backward pass
         deltas = [plan.new_map(value) for value in graph.outputs]
@@ -101,7 +114,7 @@ class Training:
 
     def update(self, rate: float, iteration: int) -> None:
         """`iteration` counts from 1."""
-        batch, momentum, decay, adam = self.optimiser
+        batch, momentum, decay, adam, ema_alpha = self.optimiser
         if adam:
             b1, b2, epsilon = adam
             unbias = 1 / (1 - b2**iteration)
@@ -109,9 +122,15 @@ class Training:
         else:
             self._settings[:3] = rate / batch, decay * batch, momentum
         self._update.run()
+        if ema_alpha:
+            kept = min(ema_alpha, (iteration - 1) / (iteration + 9))  # soon forgets a run's start
+            average, values = (a[None, None, None] for a in (self._moments[-1], self._values))
+            BLEND(average, average, values, kept, 1 - kept)
 
-    def arrays(self) -> Arrays:
-        return self._layout.unpack(self._values)
+    def arrays(self, averaged: bool = False) -> Arrays:
+        """With `averaged`, the running average if one is kept."""
+        block = self._moments[-1] if averaged and self.optimiser.ema_alpha else self._values
+        return self._layout.unpack(block) | {p: a.copy() for p, a in self._unfolded.items()}
 
     def parameter_deltas(self) -> Arrays:
         """Summed over the mini-batches since the last update."""
@@ -133,7 +152,7 @@ class Training:
             for start, size in zip(*blocks(span.size, UPDATE_RUN), strict=True)
         ]
         starts, sizes, gains, decays = map(np.array, zip(*runs, strict=True))
-        arrays = self._values, self._deltas, *self._moments
+        arrays = self._values, self._deltas, *self._moments[: 2 if self.optimiser.adam else 1]
         operands = *(View.of(a).at(Span(starts, sizes)) for a in arrays), View.of(self._settings)
         function, extra = (ADAM, ()) if self.optimiser.adam else (SGD, (decays,))
         calls = [Call(function, (*operands, gain, *extra), gains == gain) for gain in set(gains)]

@@ -48,7 +48,7 @@ class AnchoredHead(DetectionHead):
         return maps.reshape(*maps.shape[:-1], -1, 5 + self.classes)
 
     def likely(self, raw: Array, floor: float) -> tuple[Array, Array, NDArray[np.int64]]:
-        """The slots whose raw objectness is above `floor`, their cells' (x, y), and their anchors."""
+        """The slots whose raw objectness is above `floor`, their cells' (x, y), and anchors."""
         slots = self.slots(raw)
         y, x, anchor = np.unravel_index(np.flatnonzero(slots[..., 4] > floor), slots.shape[:3])
         return slots[y, x, anchor], np.array([x, y], np.float32).T, anchor

@@ -1,4 +1,4 @@
-"""What every head offers. Maps are [height, width, channels], with images before them in a batch."""
+"""What every head offers. Maps are [height, width, channels], after the images in a batch."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -18,7 +18,7 @@ class Candidates(NamedTuple):
     classes: NDArray[np.int64]
 
     @staticmethod
-    def above(threshold: float, boxes: Array, scores: Array) -> "Candidates":
+    def above(threshold: float, boxes: NDArray[np.floating], scores: Array) -> "Candidates":
         """`scores` is [boxes, classes]."""
         rows, classes = np.divmod(np.flatnonzero(scores > threshold), scores.shape[1])
         return Candidates(

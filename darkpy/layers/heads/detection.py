@@ -42,7 +42,7 @@ class Detection(DetectionHead):
             )
 
     def _parts(self, flat: Array) -> tuple[Array, Array, Array]:
-        """Views: classes [cells, classes], confidence [cells, boxes] and boxes [cells, boxes, 4]."""
+        """Views: classes [cells, classes], confidence [cells, boxes], boxes [cells, boxes, 4]."""
         cells = self.side**2
         classes, confidence, boxes = np.split(
             flat, [cells * self.classes, cells * (self.classes + self.boxes)]

@@ -104,7 +104,7 @@ def crop(out: Floats3, image: Floats3, scratch: Floats3, draw: Floats1, adjust: 
             for x in range(width):
                 scratch[channel, y, x] = image[channel, y, x]
     if draw[6] != 1 or draw[7] != 1:
-        recolour(scratch, np.float32(0), draw[6], draw[7])
+        recolour(scratch, 0.0, draw[6], draw[7])
     for channel in range(channels):
         shift = draw[8 + channel % 3] - adjust
         for y in range(height):

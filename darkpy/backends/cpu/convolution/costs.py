@@ -41,7 +41,7 @@ class Blocking(NamedTuple):
 
 def finish_time(tasks: int, each: float, mean: float, threads: int) -> float:
     """With few tasks the largest sets the pace; with many, threads even each other out."""
-    busiest = each + (ceil_div(tasks, threads) - 1) * mean + ceil_div(tasks, threads) * TASK
+    busiest: float = each + (ceil_div(tasks, threads) - 1) * mean + ceil_div(tasks, threads) * TASK
     return busiest + (0.05 * each if threads > 1 else 0)
 
 

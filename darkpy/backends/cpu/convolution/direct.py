@@ -155,7 +155,7 @@ def depthwise_weight_gradient(plan: Plan, x: View, gradient: View, filt: Filter)
 def weight_gradient(plan: Plan, x: View, gradient: View, filt: Filter) -> None:
     """A task sums one block of input channels over one share of the strips."""
     images, height, width, filters = gradient.shape
-    groups, panels, channels, *window, panel_width = filt.weights.shape
+    groups, panels, channels, *_, panel_width = filt.weights.shape
     strips = plan.strips(gradient.shape, ceil_div(images * height * width, costs.GRADIENT_PIXELS))
     count = len(strips.patch)
     block_count = ceil_div(math.prod(filt.weights.shape), cache_floats() // 4)
@@ -167,12 +167,10 @@ def weight_gradient(plan: Plan, x: View, gradient: View, filt: Filter) -> None:
     image_span, rows = (Span(*(np.broadcast_to(v, count)[strip] for v in s)) for s in strips[:2])
     source = x.at(image_span)
     if groups == 1:  # pad only the block's channels
-        source, block_of_a = source.at(ALL, ALL, ALL, block), ALL
-    else:
-        block_of_a = block
+        source = source.at(ALL, ALL, ALL, block)
     shape = image_span.size, rows.size, width, 0
     a, calls = windows(source, filt, filt.top(rows), shape, panel == 0)
-    a = a.at(ALL, ALL, ALL, ALL, block_of_a).transpose(0, 4, 5, 6, 1, 2, 3)
+    a = a.at(ALL, ALL, ALL, ALL, ALL if groups == 1 else block).transpose(0, 4, 5, 6, 1, 2, 3)
     b = by_group(gradient.at(image_span, rows), groups).at(ALL, None, ALL, columns)
     if panels > 1:  # rows far apart would crowd into a few cache sets
         packed = View.new("scratch", *b.shape[:3], panel_width).at(

@@ -1,6 +1,7 @@
 """Choose an algorithm for a convolution and for each of its gradients."""
 
 import math
+import sys
 from typing import NamedTuple
 
 from darkpy.backends.cpu.convolution import costs, direct, winograd
@@ -35,8 +36,11 @@ def forward(plan: Plan, nodes: list[Node], with_moments: bool = False) -> Output
     return stages[-1][1]
 
 
-def chains(plan: Plan) -> list[list[Node]]:
-    """The graph's nodes, with each depthwise convolution joined to its cheap neighbours."""
+def chains(plan: Plan, layers: int = sys.maxsize) -> list[list[Node]]:
+    """The graph's nodes, with each depthwise convolution joined to its cheap neighbours.
+
+    Only the first `layers` layers are joined, since backward needs the maps between the others.
+    """
     readers = plan.graph.readers()
 
     def joins(chain: list[Node], node: Node) -> bool:
@@ -55,7 +59,7 @@ def chains(plan: Plan) -> list[list[Node]]:
 
     grouped: list[list[Node]] = []
     for node in plan.graph.nodes:
-        if grouped and joins(grouped[-1], node):
+        if grouped and node.layer < layers and joins(grouped[-1], node):
             grouped[-1].append(node)
         else:
             grouped.append([node])
@@ -105,7 +109,7 @@ def weight_gradient(plan: Plan, x: View, gradient: View, filt: Filter) -> None:
 
 
 class Phase(NamedTuple):
-    """Along one axis: the inputs that are `first` modulo the stride, and the taps that read them."""
+    """Along one axis: the inputs that are `first` modulo the stride, and the taps on them."""
 
     first: int
     taps: slice  # last to first

@@ -132,7 +132,7 @@ def tile_count(region: Region, tiling: Tiling) -> PerRow:
 
 
 def point_array(kind: str, count: PerRow, tiling: Tiling, rows: PerRow, width: int) -> View:
-    """[count, points, points, rows, width]. An odd number of lines apart, points share no cache set."""
+    """[count, points, points, rows, width]. An odd pitch keeps points in different cache sets."""
     pitch = (ceil_div(most(rows) * width, LINE) | 1) * LINE
     array = View.new(kind, count, tiling.points, tiling.points, pitch)
     return array.expand(3, (rows, width), (width, 1))

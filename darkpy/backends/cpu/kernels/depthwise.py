@@ -1,4 +1,4 @@
-"""Convolution with one filter for each channel. A variant is a filter width, stride and dilation."""
+"""Convolution with one filter for each channel. A variant is a width, stride and dilation."""
 
 from collections.abc import Callable
 from typing import Any

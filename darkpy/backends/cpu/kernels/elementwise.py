@@ -1,4 +1,4 @@
-"""Arithmetic on arrays of one shape. A stride of zero broadcasts an input or sums into an output."""
+"""Arithmetic on arrays of one shape. A stride of zero broadcasts an input or sums an output."""
 
 import numpy as np
 

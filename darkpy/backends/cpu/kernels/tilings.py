@@ -52,7 +52,7 @@ def cook_toom(outputs: int, taps: int) -> tuple[Matrix, Matrix, Matrix]:
         return np.vstack([np.vander(NODES[points], terms, increasing=True), np.eye(terms)[-1]])
 
     interpolate = np.linalg.inv(evaluate(points)).T
-    # Scale each row to end in 1, which costs no multiplication, and leave the factor to the weights.
+    # Scale each row to end in 1, which costs no multiplication; the weights take the factor.
     scale = np.array([[row[abs(row) > 1e-9][-1]] for row in interpolate])
     return (interpolate / scale).round(12), evaluate(taps) * scale, evaluate(outputs).T
 

@@ -128,7 +128,7 @@ def linear_map(matrix: Matrix) -> Callable[..., Any]:
 
 
 def emit_product(builder: Any, matrix: Matrix, values: list[emit.Value]) -> list[emit.Value]:
-    """matrix @ values. Two columns or rows that differ only in signs share a sum and a difference."""
+    """matrix @ values. Columns or rows that differ only in signs share a sum and a difference."""
     matrix, values = matrix.copy(), list(values)
 
     def butterfly(a: emit.Value, b: emit.Value) -> tuple[emit.Value, emit.Value]:

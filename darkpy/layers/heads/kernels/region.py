@@ -1,4 +1,4 @@
-"""YOLOv2's loss, as pjreddie's forward_region_layer computes it, before the sigmoids' derivatives."""
+"""YOLOv2's loss, as in pjreddie's forward_region_layer, before the sigmoids' derivatives."""
 
 import math
 

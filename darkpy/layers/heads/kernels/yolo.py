@@ -179,7 +179,8 @@ def yolo_loss(
     o: Floats1,  # a `YoloOptions`
 ) -> None:
     options = YoloOptions(
-        o[0], o[1], o[2], o[3], o[4], o[5], o[6], o[7], o[8], o[9], o[10], o[11], o[12], o[13], o[14], o[15]
+        o[0], o[1], o[2], o[3], o[4], o[5], o[6], o[7],
+        o[8], o[9], o[10], o[11], o[12], o[13], o[14], o[15],
     )  # fmt: skip
     height, width, count, channels = raw.shape
     for y in range(height):
