@@ -86,6 +86,9 @@ LAYERS = {
     "groups": conv(12, more="groups=3") + conv(140, 1, "groups=2")
     + conv(4, 3, "groups=4 stride=2"),
     "depthwise": conv(18, more="groups=18") + conv(18, 5, "groups=18 stride=2 batch_normalize=1"),
+    "depthwise, dilated": conv(18, 3, "groups=18 dilation=2") + conv(18, 2, "groups=18")
+    + conv(18, 3, "groups=18 dilation=3 stride=2"),
+    "expand and filter": conv(150, 1, activation="mish") + conv(150, 3, "groups=150 stride=2"),
     "depth multiplier": conv(36, more="groups=18"),
     "inverted residual": conv(40, 1) + conv(40, 3, "groups=40", "mish") + conv(18, 1)
     + "[shortcut] from=0",

@@ -92,7 +92,7 @@ kernels = [
     ("layout", "pad", ()), ("pooling", "max_pool", ()),
     ("winograd", "to_points", ("plain", 6, "input")),
     ("winograd", "from_points", ("down", 4, "output")),
-    ("depthwise", "convolve", (3, 1, 1)), ("activation", "activate", ("mish",)),
+    ("depthwise", "convolve", (3, 3, 1)), ("activation", "activate", ("mish",)),
 ]
 home = "darkpy.backends.cpu.kernels."
 images = [compiler.compile_kernel(home + m, n, v, arm)[1] for m, n, v in kernels]

@@ -1,5 +1,6 @@
 """The `darkpy` command. Each module parses, calls the API and prints."""
 
+import gc
 import importlib
 import io
 import logging
@@ -65,9 +66,13 @@ def cli() -> None:
 
 
 def main() -> None:
-    os.environ.setdefault(
-        "OPENBLAS_NUM_THREADS", "1"
-    )  # darkpy uses no BLAS, whose threads spin at start-up
+    # darkpy uses no BLAS, whose threads spin at start-up.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    cli(prog_name="darkpy")
+    # Searching the imported modules for garbage, early on and at exit, costs a tenth of a short run.
+    gc.set_threshold(200_000)
+    try:
+        cli(prog_name="darkpy")
+    finally:
+        gc.freeze()

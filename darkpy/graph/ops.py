@@ -62,7 +62,9 @@ class Convolution(NamedTuple):
 
     @property
     def depthwise(self) -> bool:
-        return 1 < self.groups == self.weights.shape[0] and self.weights.shape[1] == 1
+        """One filter for each channel, small enough for kernels that are unrolled over it."""
+        filters, channels, *window = self.weights.shape
+        return 1 < self.groups == filters and channels == 1 and max(*window, *self.stride) < 16
 
 
 class BatchNorm(NamedTuple):

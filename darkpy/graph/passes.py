@@ -28,7 +28,32 @@ def for_inference(graph: Graph) -> Graph:
 
     The result runs on the arrays that `fold_batch_norm` leaves.
     """
-    return for_training(graph, frozen=sys.maxsize)
+    return _cascade_pools(for_training(graph, frozen=sys.maxsize))
+
+
+def _cascade_pools(graph: Graph) -> Graph:
+    """Spatial pyramids: a large centred window's maximum follows from a smaller one's maxima."""
+    pooled: dict[Value, dict[int, Value]] = {}  # for each source, its maxima by the window's radius
+    nodes = []
+    for node in graph.nodes:
+        radius = node.op.padding if isinstance(node.op, ops.MaxPool) else 0
+        source = node.inputs[0]
+        if not radius or node.op != _centred_pool(radius) or source.shape != node.output.shape:
+            nodes.append(node)
+            continue
+        known = pooled.setdefault(source, {0: source})
+        reached = max(r for r in known if r < radius)
+        while reached < radius:
+            step = min(radius - reached, 2)
+            output = node.output if reached + step == radius else Value(source.shape)
+            nodes.append(Node(_centred_pool(step), (known[reached],), output, node.layer))
+            reached += step
+            known[reached] = output
+    return graph._replace(nodes=nodes)
+
+
+def _centred_pool(radius: int) -> ops.MaxPool:
+    return ops.MaxPool(2 * radius + 1, (1, 1), radius)
 
 
 def for_training(graph: Graph, frozen: int = 0) -> Graph:

@@ -65,10 +65,12 @@ def store_all(builder: Any, pairs: Sequence[tuple[Value, Value]], count: Value) 
                 call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), arguments)
 
 
-def prefetch(builder: Any, address: Value) -> None:
-    """Start fetching a line into the level-2 cache. Any address is safe."""
+def prefetch(builder: Any, address: Value, level: int = 2) -> None:
+    """Start fetching a line into that level of the cache. Any address is safe."""
     address = builder.inttoptr(address, cgutils.voidptr_t)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, INT32(0), INT32(2), INT32(1)])
+    call(
+        builder, "llvm.prefetch.p0", ir.VoidType(), [address, INT32(0), INT32(4 - level), INT32(1)]
+    )
 
 
 class Array:

@@ -127,10 +127,10 @@ def exp(x: Vector) -> Vector:
     x = minimum(87.0, maximum(-87.0, x))
     rounder = 1.5 * 2**23 + 127  # adding it leaves n, with the exponent's bias, in the low bits
     biased = x * 1.4426950409 + rounder
-    n = biased - rounder
-    r = x - n * 0.693359375 + n * 2.12194440e-4  # ln 2 in two parts
-    series = ((((r * (1 / 720) + 1 / 120) * r + 1 / 24) * r + 1 / 6) * r + 0.5) * r + 1.0
-    return (series * r + 1.0) * _low_bits_as_exponent(biased)
+    r = (biased - rounder) * -0.6931471806 + x
+    square = r * r  # terms in pairs, since the length of the chain sets the speed
+    high = (0.00829031473 * r + 0.04189793) * square + (0.166676362 * r + 0.499991495)
+    return (high * square + (0.999999707 * r + 1.0)) * _low_bits_as_exponent(biased)
 
 
 def locate(context: Any, builder: Any, signature: Any, values: Any) -> tuple[emit.Array, list[Any]]:
@@ -175,14 +175,14 @@ def load_line(typing: Any, array: Any, index: Any, axis: Any, count: Any) -> Any
 
 
 @intrinsic
-def load_padded_line(typing: Any, array: Any, index: Any, axis: Any, count: Any) -> Any:
-    """As `load_line`, with zeros for positions before the start of `axis` or past its end."""
+def load_padded_line(typing: Any, array: Any, index: Any, axis: Any, count: Any, step: Any) -> Any:
+    """As `load_line`, but `step` apart, with zeros for positions outside `axis`."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> emit.Value:
         source, start = locate(context, builder, signature, values)
         zeros = cgutils.global_constant(builder, "zeros", emit.VECTOR(None))
         line = []
-        for at in _along(builder, start, axis, count.literal_value):
+        for at in _along(builder, start, axis, count.literal_value, values[4]):
             position, size = at[axis.literal_value], source.shape[axis.literal_value]
             inside = builder.icmp_unsigned("<", position, size)
             with builder.if_then(inside):
@@ -191,7 +191,22 @@ def load_padded_line(typing: Any, array: Any, index: Any, axis: Any, count: Any)
             line.append(emit.load(builder, builder.select(inside, address, zeros)))
         return context.make_tuple(builder, signature.return_type, line)
 
-    return types.UniTuple(vector, count.literal_value)(array, index, axis, count), generate
+    result = types.UniTuple(vector, count.literal_value)
+    return result(array, index, axis, count, types.int64), generate
+
+
+@intrinsic
+def prefetch_line(typing: Any, array: Any, index: Any, axis: Any, count: Any) -> Any:
+    """Start fetching what `load_line` would load. It may lie outside the array."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        source, start = locate(context, builder, signature, values)
+        for at in _along(builder, start, axis, count.literal_value):
+            emit.prefetch(
+                builder, builder.ptrtoint(source.address(*at, check=False), emit.INT64), 1
+            )
+
+    return types.void(array, index, axis, count), generate
 
 
 @intrinsic
@@ -208,12 +223,10 @@ def store_line(typing: Any, array: Any, index: Any, axis: Any, line: Any) -> Any
     return types.void(array, index, axis, line), generate
 
 
-def _along(builder: Any, start: list[Any], axis: Any, count: int) -> list[list[Any]]:
+def _along(builder: Any, start: list[Any], axis: Any, count: int, step: Any = None) -> list[Any]:
     along = axis.literal_value
-    return [
-        [*start[:along], builder.add(start[along], emit.INT64(step)), *start[along + 1 :]]
-        for step in range(count)
-    ]
+    distances = (builder.mul(emit.INT64(i), step or emit.INT64(1)) for i in range(count))
+    return [[*start[:along], builder.add(start[along], d), *start[along + 1 :]] for d in distances]
 
 
 @intrinsic

@@ -9,7 +9,7 @@ import numpy as np
 
 from darkpy.backends.cpu import forward
 from darkpy.backends.cpu.convolution import lower as convolution
-from darkpy.backends.cpu.parameters import TRANSPOSE, Layout
+from darkpy.backends.cpu.parameters import Layout
 from darkpy.backends.cpu.plan import Plan
 from darkpy.backends.cpu.program import Program
 from darkpy.backends.cpu.views import View
@@ -25,6 +25,7 @@ LARGEST_GROUP = 32  # images
 class Runnable(NamedTuple):
     program: Program
     outputs: list[Array]
+    end: int  # the steps from here on copy the outputs to the caller, channels first
 
 
 class Inference:
@@ -52,31 +53,36 @@ class Inference:
         first = 0
         while first < len(images):
             count = 1 << min(len(images) - first, self.group).bit_length() - 1  # few sizes to plan
-            with self.run(images[first : first + count]) as outputs:
-                for result, output in zip(results, outputs, strict=True):
-                    channels = output.shape[3]
-                    planes = result[first : first + count].reshape(1, count, channels, -1)
-                    TRANSPOSE(planes, output.reshape(1, count, -1, channels))
+            arrays = [array[first : first + count] for array in (images, *results)]
+            with self._borrow(arrays, self.threads) as runnable:
+                runnable.program.run()
             first += count
         return results
 
     @contextlib.contextmanager
     def run(self, images: Array, threads: int = 0) -> Iterator[list[Array]]:
         """Lends the outputs, as [images, height, width, channels], until the block ends."""
+        with self._borrow([images], threads or self.threads) as runnable:
+            runnable.program.run(0, runnable.end)
+            yield runnable.outputs
+
+    @contextlib.contextmanager
+    def _borrow(self, arrays: list[Array], threads: int) -> Iterator[Runnable]:
+        images = arrays[0]
         assert images.shape[1:] == self.graph.input.shape and images.dtype == np.float32
         assert images.flags.c_contiguous
-        key = len(images), threads or self.threads
+        key = len(images), threads
         try:
             runnable = self._idle[key].pop()
         except IndexError:
             runnable = self.plan(*key)
-        runnable.program.lend(images)
-        runnable.program.run()
-        yield runnable.outputs
+        runnable.program.lend(*arrays)
+        yield runnable
         self._idle[key].append(runnable)
 
     def plan(self, batch: int, threads: int) -> Runnable:
         plan = Plan(self.graph, batch, threads, self._layout, self._values)
+        plan.setup = []
         for nodes in convolution.chains(plan):
             node = nodes[0]
             plan.layer = node.layer
@@ -88,5 +94,12 @@ class Inference:
             else:
                 forward.lower(plan, node)
         outputs = [plan.view(value) for value in self.graph.outputs]
-        program = Program(plan.steps, threads, [(view.buffer, len(plan.steps)) for view in outputs])
-        return Runnable(program, [program.array(view) for view in outputs])
+        decoded = len(plan.steps)
+        results = [View.new("borrowed", batch, *value.shape) for value in self.graph.outputs]
+        for result, output in zip(results, outputs, strict=True):
+            plan.transpose(result.merge(2, 2), output.merge(1, 2))
+        lent = [view.buffer for view in (plan.input, *results)]
+        program = Program(plan.steps, threads, [(view.buffer, decoded) for view in outputs], lent)
+        if plan.setup:
+            Program(plan.setup, threads).run()
+        return Runnable(program, [program.array(view) for view in outputs], decoded)

@@ -72,6 +72,7 @@ class Plan:
         self.lanes = target.current().lanes
         self.places = passes.place(graph)
         self.steps: list[Step] = []
+        self.setup: list[Step] | None = None  # steps to run once, where the weights never change
         self.layer = 0  # of the node being lowered
         self.tables: dict[Any, View] = {}
         self._homes: dict[Value, View] = {}

@@ -60,15 +60,16 @@ def machine_rates(graph: Graph, threads: int) -> tuple[float, float]:
         View.new("scratch", 1, 16),
     )
     plan.step("bandwidth", [Call(SUM_ROWS, (total, source.at(ALL), total, 0.0))], 64)
-    program = Program(plan.steps, threads, [])
+    program = Program(plan.steps, threads)
     peak, read = median_seconds([lambda: program.run(0, 1), lambda: program.run(1, 2)], 0.2)
     return 2 * threads * repeats * rows * depth * width / peak, memory.nbytes / read
 
 
 def measure(program: Program, graph: Graph, batch: int, training: bool, seconds: float) -> Timing:
+    results = [allocate(batch * value.shape.size) for value in graph.outputs]
     peak, bandwidth = machine_rates(graph, program.threads)
     images = np.random.default_rng(0).random((batch, *graph.input.shape), np.float32)
-    program.lend(images)
+    program.lend(images, *results)
     (total,) = median_seconds([program.run], seconds / 2)
     runs = [
         list(run)

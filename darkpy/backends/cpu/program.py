@@ -1,5 +1,6 @@
 """Give a list of steps memory and code, and write the table that the threads run."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,9 +34,14 @@ class Program:
     """Runs one batch size on its own memory, so one thread at a time may call it."""
 
     def __init__(
-        self, steps: list[Step], thread_count: int, kept: list[tuple[Buffer, int]]
+        self,
+        steps: list[Step],
+        thread_count: int,
+        kept: Sequence[tuple[Buffer, int]] = (),
+        borrowed: Sequence[Buffer] = (),
     ) -> None:
         """`kept` pairs each buffer that the caller uses with the step it does so before."""
+        self._borrowed: dict[Buffer, list[int]] = {buffer: [] for buffer in borrowed}
         self.steps, self.threads = steps, thread_count
         cache.load([threads.RUNNER, *(call.kernel for step in steps for call in step.calls)])
         self._place(kept)
@@ -58,9 +64,10 @@ class Program:
             step = self.steps[self._job[layout.FAILED_STEP]]
             raise IndexError(f"{step.label} of layer {step.layer} went out of bounds")
 
-    def lend(self, array: NDArray[np.float32]) -> None:
-        """Point the borrowed buffer at `array`, which the caller keeps alive while it is used."""
-        self._table[self._borrowed_at] = self._borrowed_words + array.ctypes.data
+    def lend(self, *arrays: NDArray[np.float32]) -> None:
+        """Point the first borrowed buffers at `arrays`, which the caller keeps alive meanwhile."""
+        for (places, offsets), array in zip(self._loans, arrays, strict=False):
+            self._table[places] = offsets + array.ctypes.data
 
     def array(self, view: View) -> NDArray[np.float32]:
         """A NumPy view of a kept arena buffer."""
@@ -69,7 +76,7 @@ class Program:
             view.shape, np.float32, self._arena, offset, [4 * s for s in view.strides]
         )
 
-    def _place(self, kept: list[tuple[Buffer, int]]) -> None:
+    def _place(self, kept: Sequence[tuple[Buffer, int]]) -> None:
         uses: dict[Buffer, list[int]] = {}
         for index, step in enumerate(self.steps):
             for call in step.calls:
@@ -95,7 +102,7 @@ class Program:
     def _encode(self) -> None:
         head = [0] * (layout.STEP_WORDS * len(self.steps))
         pieces: list[NDArray[np.int64]] = []  # the tasks' starts and the calls' rows
-        links, borrowed, length = [], [], 0  # `links` are words that point into `pieces`
+        links, length = [], 0  # `links` are words that point into `pieces`
         checked = target.current().checked
         for index, step in enumerate(self.steps):
             record = index * layout.STEP_WORDS
@@ -113,17 +120,18 @@ class Program:
                 for column, slot in enumerate(slots, 1):
                     rows[:, column], words[slot] = words[slot], 0
                 links.append(len(head) + 3)
-                borrowed += [len(head) + layout.CALL_WORDS + at for at in lent]
+                for at, buffer in lent:
+                    self._borrowed[buffer].append(len(head) + layout.CALL_WORDS + at)
                 head += [call.kernel.code().address, len(words), len(slots), length]
                 head += words + shifts + slots
                 pieces.append(rows.ravel())
                 length += rows.size
         self._table = np.concatenate([np.array(head, np.int64), *pieces])
         self._table[links] += len(head)
-        self._borrowed_at = np.array(borrowed, np.int64)
-        self._borrowed_words = self._table[self._borrowed_at]
+        places = (np.array(words, np.int64) for words in self._borrowed.values())
+        self._loans = [(at, self._table[at]) for at in places]
 
-    def _words(self, call: Call) -> tuple[list[PerRow], list[int], list[int]]:
+    def _words(self, call: Call) -> tuple[list[PerRow], list[int], list[tuple[int, Buffer]]]:
         """The argument words, their shifts per thread, and which are borrowed addresses."""
         words: list[PerRow] = []
         scratch, lent = [], []
@@ -139,7 +147,7 @@ class Program:
                 if buffer.kind == "scratch":
                     scratch.append(len(words))
                 elif buffer.kind == "borrowed":
-                    lent.append(len(words))
+                    lent.append((len(words), buffer))
                 itemsize = buffer.dtype.itemsize
                 words += [buffer.address + offset * itemsize, *shape]
                 words += [stride * itemsize for stride in strides]

@@ -66,7 +66,7 @@ class Training:
         self._deltas = allocate(self._layout.size)
         self._moments = [allocate(self._layout.size) for _ in range(optimiser.moments)]
         self._settings = np.zeros(6, np.float32)
-        self._update = Program([self._update_step()], threads, [])
+        self._update = Program([self._update_step()], threads)
 
     def resize(self, graph: Graph, batch: int) -> None:
         """Plan for the same network at another input size or mini-batch."""
@@ -89,7 +89,7 @@ class Training:
         plan.lower_backward()
         self._plan = plan
         kept = [(view.buffer, self.turn) for view in outputs + deltas]
-        self.program = Program(plan.steps, self.threads, kept)
+        self.program = Program(plan.steps, self.threads, kept, [plan.input.buffer])
         self.outputs, self.deltas = (
             [self.program.array(v) for v in vs] for vs in (outputs, deltas)
         )

@@ -4,6 +4,7 @@ They depend only on shapes, the vector width, the level-2 cache and the number o
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,18 +15,24 @@ from darkpy.backends.cpu.views import ceil_div, round_up
 from darkpy.jit import target
 from darkpy.jit.machine import cache_floats
 
-FMA = 0.53  # one vector multiply-add in the micro-kernel
+# Fitted by least squares to 4,000 timings of other blockings inside whole networks, on Zen 5.
+FMA = 0.42  # one vector multiply-add in the micro-kernel
+PANEL_ROW = 0.2  # loading one vector of weights for a tile
 TILE_EDGE = 1.5  # starting and storing one vector of sums
-TRANSFORM = 3.0  # one vector of one point, for inputs and outputs
-WEIGHT_TRANSFORM = 2.2
-FETCH = 1 / 6  # one float from beyond the level-2 cache
-TASK = 600
+TRANSFORM = 3.2  # one vector of one point
+MAP_FLOAT = 0.33  # one float of a map, or of its points, on its way to or from another layer
+FETCH = 0.25  # one float that has fallen out of the level-2 cache
+STREAM = 0.09  # the same, when it is prefetched
+TASK = 1200
 STEP = 4000
+DIRECT_HANDICAP = 1.15  # for copying into a padded frame, which Winograd does without
 
+STRIP_OVERLAPS = 5  # a strip of a chain is this many times as tall as its overlap
 CHAIN_SHARE = 8  # a chain's largest strip takes about this fraction of the cache
 GRADIENT_PIXELS = 160  # in a strip of a direct weight gradient
 GRADIENT_TASKS = 2  # for each thread
 MOST_TRANSFORMED = 1 << 21  # floats of weights that may be transformed ahead of their use
+MOST_KEPT = 5 << 16  # of those, that inference keeps from one run to the next
 
 Patches = tuple[int, int, int]  # into how many parts images, rows and columns are cut
 
@@ -45,9 +52,15 @@ def finish_time(tasks: int, each: float, mean: float, threads: int) -> float:
     return busiest + (0.05 * each if threads > 1 else 0)
 
 
+def spilled(floats: float, steepness: float = 0.2) -> float:
+    """The share of a working set that has to be fetched again at each use."""
+    return min(1, max(0, steepness * (floats / cache_floats() - 0.54)))
+
+
 def product_cycles(rows: float, depth: int, vectors: float) -> float:
     chains = min(rows * min(vectors, 4), 8)  # fewer sums than this cannot hide an FMA's latency
-    return rows * vectors * (depth * FMA * 8 / chains + TILE_EDGE)
+    tiles = math.ceil(rows / 6)
+    return vectors * (rows * (depth * FMA * 8 / chains + TILE_EDGE) + tiles * depth * PANEL_ROW)
 
 
 def part_counts(most: int, threads: int) -> list[int]:
@@ -56,15 +69,15 @@ def part_counts(most: int, threads: int) -> list[int]:
 
 
 def direct(*shapes: int) -> tuple[float, int, int]:
-    return _direct(target.current().lanes, *shapes)
+    """(cycles, strips, runs of panels)."""
+    return min(_direct(target.current().lanes, *shapes))
 
 
 @functools.cache
 def _direct(
     lanes: int, images: int, rows: int, row_pixels: int, depth: int,
     pixel_inputs: int, filters: int, grouped: bool, threads: int,
-) -> tuple[float, int, int]:  # fmt: skip
-    """(cycles, strips, runs of panels)."""
+) -> list[tuple[float, int, int]]:  # fmt: skip
     panels, width = panel_layout(filters)
     cache = cache_floats()
     fitting = ceil_div(images * rows * row_pixels * (pixel_inputs + width), cache // 4)
@@ -74,17 +87,19 @@ def _direct(
         largest = ceil_div(images, image_parts) * ceil_div(rows, row_parts) * row_pixels
         mean = images * rows * row_pixels / (image_parts * row_parts)
         for parts in part_counts(1 if grouped else panels, threads):
-            columns = ceil_div(panels, parts) * width
-            fits = largest * (pixel_inputs + width) <= cache // 2
-            fetched = largest * pixel_inputs * (1 if fits else 1 + columns // width)
-            if columns * depth > cache // 2 or image_parts * row_parts <= threads:
-                fetched += columns * depth
-            each = product_cycles(largest, depth, columns / lanes) + FETCH * fetched
-            tasks = image_parts * row_parts * parts
+            run, tasks = ceil_div(panels, parts), image_parts * row_parts * parts
+            again = spilled(largest * (pixel_inputs + width) + depth * width)
+            each = run * product_cycles(largest, depth, width / lanes)
+            each += largest * (
+                run * width * MAP_FLOAT + pixel_inputs * (STREAM + again * run * FETCH)
+            )
+            reread = spilled(panels * width * depth + largest * pixel_inputs + cache / 2, 0.8)
+            reread = 1 if image_parts * row_parts <= threads else reread
+            each += run * width * depth * (reread * STREAM + spilled(depth * width) * largest / 10)
             options.append(
                 (finish_time(tasks, each, each * mean / largest, threads), strips, parts)
             )
-    return min(options)
+    return options
 
 
 def patchings(images: int, rows: int, columns: int, threads: int) -> Iterator[tuple[Patches, int]]:
@@ -119,45 +134,51 @@ def tilings_and_patches(
                 yield tiling, patches, largest, tiles / math.prod(patches)
 
 
-def winograd(kind: str, shape: tuple[int, ...], channels: int, unit: int, threads: int) -> Blocking:
-    return min(_winograd(target.current().lanes, kind, shape, channels, unit, threads))
+def winograd(
+    kind: str, shape: tuple[int, ...], channels: int, unit: int, kept: bool, threads: int
+) -> Blocking:
+    """`kept` says that the weights never change."""
+    return min(_winograd(target.current().lanes, kind, shape, channels, unit, kept, threads))
 
 
 @functools.cache
 def _winograd(
-    lanes: int, kind: str, shape: tuple[int, ...], channels: int, unit: int, threads: int
+    lanes: int,
+    kind: str,
+    shape: tuple[int, ...],
+    channels: int,
+    unit: int,
+    kept: bool,
+    threads: int,
 ) -> list[Blocking]:
     panels, width = panel_layout(shape[3])
-    cache, in_vectors, vectors = cache_floats(), ceil_div(channels, lanes), width // lanes
+    in_vectors, vectors = ceil_div(channels, lanes), width // lanes
     options = []
     for tiling, patches, largest, mean in tilings_and_patches(kind, shape, unit, threads):
         points = tiling.points**2
         panel_floats = points * channels * width
-        transforming = points * channels * vectors * WEIGHT_TRANSFORM
+        transforming = points * channels * vectors * TRANSFORM
         for first in (False, True)[: 1 + (panels * panel_floats <= MOST_TRANSFORMED)]:
-            chunk = (
-                channels
-                if first
-                else min(channels, max(32, cache // 3 // (points * width) // 16 * 16))
-            )
-            chunks = ceil_div(channels, chunk)
-            for parts in part_counts(panels, threads):
-                run = ceil_div(panels, parts)
-                held = points * largest * (channels + width)
-                held += run * panel_floats if first else points * chunk * width
-                missed = min(1, max(0, 1.5 * (held / cache - 0.75)))  # the share that falls out
+            chunk_sizes = {channels} if first else {min(channels, n) for n in (32, 64)}
+            for chunk, parts in itertools.product(chunk_sizes, part_counts(panels, threads)):
+                chunks, run = ceil_div(channels, chunk), ceil_div(panels, parts)
+                # Of the transformed inputs, and of what one product touches.
+                working = points * width * (largest + (run * channels if first else chunk))
+                lost_inputs = spilled(working + points * largest * channels)
+                lost = lost_inputs if first else spilled(working + points * largest * chunk)
                 per_tile = points * (
-                    TRANSFORM * (in_vectors + run * vectors)
+                    (TRANSFORM + lanes * MAP_FLOAT) * (in_vectors + run * vectors)
                     + run * chunks * product_cycles(largest, channels // chunks, vectors) / largest
-                    + missed * FETCH * (channels * (1 + run / 2) + run * width * (1 + chunks / 2))
+                    + lost_inputs * channels * (FETCH + run * STREAM)
+                    + lost * FETCH * run * width * chunks
                 )
-                fixed = run * missed * FETCH * panel_floats
-                fixed += 0 if first else run * (transforming + chunks * TASK / 3)
-                tasks = math.prod(patches) * parts
-                time = finish_time(
-                    tasks, fixed + per_tile * largest, fixed + per_tile * mean, threads
-                )
-                if first:
+                fixed = run * lost * FETCH * panel_floats
+                fixed += 0 if first else run * (transforming + chunks * TASK / 6)
+                each, usual = (fixed + per_tile * tiles for tiles in (largest, mean))
+                time = finish_time(math.prod(patches) * parts, each, usual, threads)
+                if first and kept and panels * panel_floats <= MOST_KEPT:
+                    time += panels * panel_floats * FETCH
+                elif first:
                     time += STEP + panels * (transforming / threads + 2 * FETCH * panel_floats)
                 options.append(Blocking(time, tiling, patches, parts, chunk, first))
     return options
@@ -172,7 +193,6 @@ def _winograd_gradient(
     lanes: int, kind: str, shape: tuple[int, ...], channels: int, threads: int
 ) -> list[Blocking]:
     panels, width = panel_layout(shape[3])
-    cache = cache_floats()
     sides = 32, 64, 128, 256
     chunks = {round_up(ceil_div(channels, ceil_div(channels, side)), 16) for side in sides}
     options = []
@@ -181,17 +201,20 @@ def _winograd_gradient(
         for chunk in chunks:
             for parts in {ceil_div(panels, ceil_div(side, width)) for side in sides}:
                 rows, columns = min(chunk, channels), ceil_div(panels, parts) * width
-                held = points * (largest * (rows + columns) + rows * columns)
-                missed = min(1, max(0, 1.5 * (held / cache - 0.75)))
-                crowded = min(1, max(0, 1.5 * (points * largest * (rows + columns) / cache - 0.5)))
+                operands = points * largest * (rows + columns)
+                lost, crowded = (
+                    spilled(operands + points * rows * columns, 2),
+                    spilled(operands, 0.8),
+                )
                 per_patch = TASK + points * (
-                    mean * (ceil_div(rows, lanes) + columns / lanes) * TRANSFORM
+                    mean * (round_up(rows, lanes) + columns) * (TRANSFORM / lanes + MAP_FLOAT)
                     + product_cycles(rows, math.ceil(mean), columns / lanes)
-                    + FETCH * (missed * rows * columns + 2 * crowded * mean * (rows + columns))
+                    + STREAM * lost * rows * columns
+                    + FETCH * crowded * mean * (rows + columns)
                 )
                 blocks = ceil_div(channels, chunk) * parts
                 shares = min(count, ceil_div(GRADIENT_TASKS * threads, blocks))
-                closing = points * rows * columns / lanes * 2 * TRANSFORM
+                closing = points * rows * columns * (TRANSFORM / lanes + MAP_FLOAT)
                 each = ceil_div(count, shares) * per_patch + closing
                 time = finish_time(blocks * shares, each, each, threads)
                 options.append(Blocking(time, tiling, patches, parts, chunk))

@@ -5,11 +5,19 @@ import math
 import numpy as np
 
 from darkpy.backends.cpu.convolution import costs
-from darkpy.backends.cpu.convolution.parts import Filter, Output, Store, multiply, scratch_map
+from darkpy.backends.cpu.convolution.parts import (
+    Filter,
+    Output,
+    Store,
+    following,
+    multiply,
+    scratch_map,
+)
 from darkpy.backends.cpu.plan import BLEND, Plan, Region, kernel, zeros
 from darkpy.backends.cpu.program import Call
 from darkpy.backends.cpu.views import (
     ALL,
+    LINE,
     PerRow,
     Span,
     View,
@@ -49,9 +57,14 @@ def convolve(plan: Plan, x: View, filt: Filter, output: Output) -> None:
     weights = filt.weights.merge(2, 3)
     upcoming = None
     if paged:
-        following = weights.at(0, np.minimum(panel + 1, panels - 1)).merge(0, 2)
-        upcoming = following.at(Span(0, np.where(panel + 1 < panels, depth * panel_width, 0)))
+        upcoming = following(weights, panel * depth * panel_width, depth * panel_width)
         weights = weights.at(ALL, Span(panel, 1))
+    elif 2 * x.shape[3] >= x.strides[2] > 1:  # or else the next strip, unless it is a thin slice
+        first = image_span.start * x.shape[1] + np.maximum(filt.top(row_span), 0)
+        count = np.where(
+            image_span.size > 1, image_span.size * x.shape[1], row_span.size * filt.stride[0]
+        )
+        upcoming = following(x, first * x.strides[1], count * x.strides[1])
     store, after = output.store(region, as_matrix=True)
     a, before = windows(x.at(image_span), filt, filt.top(row_span), store.out.shape, opens_task)
     calls = [*before, dense_call(plan, store, a, weights, upcoming), *after]
@@ -60,38 +73,62 @@ def convolve(plan: Plan, x: View, filt: Filter, output: Output) -> None:
 
 def convolve_chain(plan: Plan, x: View, stages: list[tuple[Filter, Output]]) -> None:
     """Run convolutions one after another on each strip, so that the maps between stay in cache."""
-    last = stages[-1][1]
-    floats = max(math.prod(output.shape) for _, output in stages)
-    parts = plan.threads * ceil_div(floats, plan.threads * cache_floats() // costs.CHAIN_SHARE)
-    regions = [plan.strips(last.shape, min(parts, ceil_div(floats, 1024)), last.unit)]
-    for (filt, _), (_, earlier) in zip(stages[:0:-1], stages[-2::-1], strict=True):
-        _, height, width, channels = earlier.shape
-        top = filt.top(regions[0].rows)
-        first = np.clip(top, 0, height)
-        rows = Span(first, np.clip(top + filt.reach(0, regions[0].rows.size), 0, height) - first)
-        regions.insert(0, Region(regions[0].images, rows, Span(0, width), Span(0, channels), 0))
     calls: list[Call] = []
+    regions, panel = chain_regions(plan, stages)
     source, first_row = x.at(regions[0].images), 0
     for (filt, output), region in zip(stages, regions, strict=True):
-        top = filt.top(region.rows) - first_row
-        if output is not last:  # this strip alone is kept, in scratch
-            output.view, first_row = (
-                scratch_map(*(span.size for span in region[:4])),
-                region.rows.start,
-            )
+        top, channels = filt.top(region.rows) - first_row, region.channels
+        if output is not stages[-1][1]:  # this strip alone is kept, in scratch
+            output.view = scratch_map(*(span.size for span in region[:4]))
+            output.bias, first_row = output.bias.at(channels), region.rows.start
             region = Region(*(Span(0, span.size) for span in region[:4]), 0)  # type: ignore[call-arg]
         store, after = output.store(region, as_matrix=not filt.depthwise)
         if filt.depthwise:
             out, *epilogue = store
-            geometry = top, filt.origin[1], filt.stride[0], filt.dilation[0]
-            variant = DEPTHWISE.of(filt.size[1], filt.stride[1], filt.dilation[1])
-            calls.append(Call(variant, (out, source, filt.weights, *geometry, *epilogue)))
+            geometry = top, filt.origin[1], filt.stride[0], *filt.dilation
+            arguments = out, source, filt.weights.at(ALL, ALL, channels), *geometry, *epilogue
+            calls.append(Call(DEPTHWISE.of(*filt.size, filt.stride[1]), arguments))
         else:
             a, before = windows(source, filt, top, store.out.shape)
-            calls += [*before, dense_call(plan, store, a, filt.weights.merge(2, 3))]
+            calls += [*before, dense_call(plan, store, a, filt.weights.merge(2, 3).at(ALL, panel))]
         calls += after
         source = output.view
     plan.step("chain" if len(stages) > 1 else "depthwise", calls, len(regions[-1].patch))
+
+
+def chain_regions(
+    plan: Plan, stages: list[tuple[Filter, Output]]
+) -> tuple[list[Region], Span | slice]:
+    """What each stage computes in each task, and which panels of a dense filter that takes.
+
+    A stage before the depthwise one computes the rows between two strips twice. So strips are kept
+    tall, and a chain that ends there is cut by channels first.
+    """
+    (first_filter, _), (last_filter, last) = stages[0], stages[-1]
+    images, height, _, channels = last.shape
+    expands = not first_filter.depthwise
+    by_panel = expands and last_filter.depthwise and first_filter.weights.shape[0] == 1
+    columns = blocks(channels, first_filter.weights.shape[-1] if by_panel else channels)
+    floats = max(math.prod(output.shape) for _, output in stages)
+    wanted = ceil_div(floats, cache_floats() // costs.CHAIN_SHARE * len(columns.start))
+    if expands:
+        overlap = stages[1][0].reach(0, 1) / stages[1][0].stride[0] - 1
+        tall = ceil_div(images * height, max(1, round(costs.STRIP_OVERLAPS * overlap)))
+        wanted = max(min(wanted, tall), ceil_div(wanted, 4))
+    tasks = min(round_up(wanted * len(columns.start), plan.threads), ceil_div(floats, 1024))
+    parts = ceil_div(tasks, len(columns.start))
+    rows = split(height, ceil_div(parts, images), last.unit)
+    (image_span, rows, columns), (*_, panel) = product(split(images, parts), rows, columns)
+    regions = [Region(image_span, rows, Span(0, last.shape[2]), columns, np.arange(len(panel)))]
+    for (filt, _), (_, earlier) in zip(stages[:0:-1], stages[-2::-1], strict=True):
+        _, height, width, channels = earlier.shape
+        top = filt.top(rows)
+        first, end = (
+            np.minimum(np.maximum(y, 0), height) for y in (top, top + filt.reach(0, rows.size))
+        )
+        rows, columns = Span(first, end - first), columns if by_panel else Span(0, channels)
+        regions.insert(0, Region(image_span, rows, Span(0, width), columns, 0))
+    return regions, Span(panel, 1) if by_panel else ALL
 
 
 def windows(
@@ -112,7 +149,10 @@ def windows(
         calls = [Call(PAD, (frame, x.transpose(0, 3, 1, 2), 0, top, left), when)]
         x = frame.transpose(0, 2, 3, 1)
     else:
-        frame = View.new("scratch", images, height, width, channels)
+        # An odd number of lines apart, the pixels of a window share no cache set.
+        pitch = (ceil_div(channels, LINE) | 1) * LINE if most(channels) > 4 * LINE else channels
+        frame = View.new("scratch", images, height, width, most(pitch))
+        frame = frame.at(ALL, ALL, ALL, Span(0, channels))
         arguments = frame, x, top, left, 0
         if x.can_merge(2, 2) and frame.can_merge(2, 2):
             arguments = *(v.merge(2, 2).at(None) for v in (frame, x)), 0, top, left * channels  # type: ignore[assignment]
@@ -145,9 +185,9 @@ def depthwise_weight_gradient(plan: Plan, x: View, gradient: View, filt: Filter)
     """Adds to `filt.weights`, as do the other weight gradients."""
     region = plan.strips(gradient.shape, plan.parts(math.prod(x.shape)))
     partials = View.new("arena", len(region.patch), *filt.weights.shape)
-    geometry = filt.top(region.rows), filt.origin[1], filt.stride[0], filt.dilation[0]
+    geometry = filt.top(region.rows), filt.origin[1], filt.stride[0], *filt.dilation
     arguments = partials.at(region.patch), x.at(region.images), region.of(gradient), *geometry
-    variant = DEPTHWISE_GRADIENT.of(filt.size[1], filt.stride[1], filt.dilation[1])
+    variant = DEPTHWISE_GRADIENT.of(*filt.size, filt.stride[1])
     plan.step("depthwise weight gradient", [Call(variant, arguments)], len(region.patch))
     plan.add_up(filt.weights, partials)
 

@@ -81,14 +81,17 @@ def winograd_kind(filt: Filter) -> str | None:
 def direct_cycles(plan: Plan, shape: tuple[int, ...], channels: int) -> float:
     """For a dense 3x3 convolution with an output of this shape."""
     images, height, width, filters = shape
-    return costs.direct(
-        images, height, width, 9 * channels, channels, filters, False, plan.threads
-    )[0]
+    return (
+        costs.direct(images, height, width, 9 * channels, channels, filters, False, plan.threads)[0]
+        * costs.DIRECT_HANDICAP
+    )
 
 
 def convolve(plan: Plan, x: View, filt: Filter, output: Output) -> None:
     if kind := winograd_kind(filt):
-        blocking = costs.winograd(kind, output.shape, x.shape[3], output.unit, plan.threads)
+        blocking = costs.winograd(
+            kind, output.shape, x.shape[3], output.unit, plan.setup is not None, plan.threads
+        )
         if blocking.cycles < direct_cycles(plan, output.shape, x.shape[3]):
             winograd.convolve(plan, x, filt, output, blocking)
             return
@@ -134,7 +137,7 @@ def input_gradient(plan: Plan, out: View, accumulate: bool, gradient: View, filt
     """Each phase of the input is a stride-1 convolution of `gradient` with some of the taps."""
     filters = gradient.shape[3]
     if winograd_kind(filt) == "down" and filt.origin == (-1, -1):
-        blocking = costs.winograd("up", out.shape, filters, 1, plan.threads)
+        blocking = costs.winograd("up", out.shape, filters, 1, False, plan.threads)
         if blocking.cycles < direct_cycles(plan, (*gradient.shape[:3], out.shape[3]), filters):
             backwards = slice(None, None, -1)
             weights = transposed(plan, filt, filters, backwards, backwards)

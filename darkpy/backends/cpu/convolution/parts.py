@@ -129,6 +129,13 @@ def multiply(
     return Call(MATMUL, (out, flat, rows, depth, b, upcoming or zeros(0), bias, *epilogue))
 
 
+def following(view: View, first: PerRow, count: PerRow) -> View:
+    """The `count` floats after those from `first` on, wrapping around at the view's end."""
+    flat = View(view.buffer, view.offset, (view.extent(),), (1,))
+    start = (first + count) % flat.shape[0]
+    return flat.at(Span(start, np.minimum(count, flat.shape[0] - start)))
+
+
 def offsets(plan: Plan, shape: tuple[PerRow, ...], strides: tuple[int, ...]) -> View:
     """Every element's offset. Only the outermost axis longer than one may vary by row."""
     key = tuple(map(most, shape)), strides

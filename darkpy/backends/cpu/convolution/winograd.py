@@ -1,13 +1,15 @@
 """3x3 convolution by Winograd's algorithm: transform, multiply point by point, transform back."""
 
+import math
+
 import numpy as np
 
-from darkpy.backends.cpu.convolution.costs import Blocking, Patches
+from darkpy.backends.cpu.convolution.costs import MOST_KEPT, Blocking, Patches
 from darkpy.backends.cpu.convolution.direct import Shares
-from darkpy.backends.cpu.convolution.parts import Filter, Output, Store, multiply
+from darkpy.backends.cpu.convolution.parts import Filter, Output, Store, following, multiply
 from darkpy.backends.cpu.kernels.tilings import Tiling
 from darkpy.backends.cpu.plan import Plan, Region, kernel
-from darkpy.backends.cpu.program import Call
+from darkpy.backends.cpu.program import Call, Step
 from darkpy.backends.cpu.views import (
     ALL,
     LINE,
@@ -21,6 +23,7 @@ from darkpy.backends.cpu.views import (
     round_up,
     split,
 )
+from darkpy.jit.memory import allocate
 
 TO_POINTS = kernel("winograd", "to_points")
 FROM_POINTS = kernel("winograd", "from_points")
@@ -48,18 +51,13 @@ def convolve(plan: Plan, x: View, filt: Filter, output: Output, blocking: Blocki
     calls = [input_call(inputs, x, filt, region, tiling)._replace(when=opens_task)]
     upcoming = None
     if blocking.weights_first:
-        transformed = point_array("arena", panels, tiling, channels, panel_width)
-        transform_weights(plan, transformed, weights, tiling)
-        b = transformed.at(panel)
+        b = transform_weights(plan, weights, tiling).at(panel)
     else:  # a chunk at a time, so that only the nine plain taps come from memory
         b = point_array("scratch", 1, tiling, depth.size, panel_width)
         calls.append(weights_call(b, weights.at(panel, depth), tiling))
         b = b.at(0)
-        flat = weights.merge(0, 5)
-        end = (panel * channels + depth.stop) * 9 * panel_width % flat.shape[0]
-        upcoming = flat.at(
-            Span(end, np.minimum(blocking.chunk * 9 * panel_width, flat.shape[0] - end))
-        )
+        taps = 9 * panel_width
+        upcoming = following(weights, (panel * channels + depth.start) * taps, depth.size * taps)
     products = point_array("scratch", 1, tiling, tiles, panel_width).at(0)
     a = inputs.at(chunk).merge(0, 2).at(ALL, ALL, Span(0, depth.size))
     sums = products.merge(0, 2).at(ALL, ALL, Span(0, round_up(columns.size, plan.lanes)))
@@ -72,12 +70,17 @@ def convolve(plan: Plan, x: View, filt: Filter, output: Output, blocking: Blocki
     plan.step(f"winograd {tiling}", calls, opens_task)
 
 
-def transform_weights(plan: Plan, out: View, weights: View, tiling: Tiling) -> None:
-    panels, channels = weights.shape[:2]
+def transform_weights(plan: Plan, weights: View, tiling: Tiling) -> View:
+    panels, channels, _, _, panel_width = weights.shape
+    out = point_array("arena", panels, tiling, channels, panel_width)
+    steps = plan.steps
+    if plan.setup is not None and math.prod(out.shape) <= MOST_KEPT:
+        out, steps = out._replace(buffer=View.of(allocate(out.buffer.size)).buffer), plan.setup
     runs = split(channels, ceil_div(2 * plan.threads, panels))
     (panel, run), (index, _) = product(blocks(panels, 1), runs)
     call = weights_call(out.at(panel, ALL, ALL, run), weights.at(index, run), tiling)
-    plan.step("winograd weights", [call], len(index))
+    steps.append(Step([call], np.arange(len(index) + 1), plan.layer, "winograd weights"))
+    return out
 
 
 def weight_gradient(plan: Plan, x: View, gradient: View, filt: Filter, blocking: Blocking) -> None:

@@ -1,4 +1,8 @@
-"""Convolution with one filter for each channel. A variant is a width, stride and dilation."""
+"""Convolution with one filter for each channel. A variant is a filter's size and column stride.
+
+A filter stays in registers while it sweeps along a row. Each input column is loaded once, and adds
+to every output whose window holds it. With dilation, each phase of the outputs has its own sweep.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,30 +15,30 @@ from darkpy.jit.language import Floats1, Floats3, Floats4, intrinsic, kernel
 from darkpy.jit.simd import (
     LANES,
     load,
-    load_line,
     load_padded_line,
+    locate,
     maximum,
     splat,
     store,
     vector,
 )
 
-PIXELS = 5  # neighbouring outputs that share their loads; with a 3x3 filter they fill 16 registers
 
-
-def convolve(taps: int, stride: int, dilation: int) -> Callable[..., None]:
-    reach = (PIXELS - 1) * stride + (taps - 1) * dilation + 1
-    add_products, repeat = correlation(stride, dilation), repetition(PIXELS)
+def convolve(rows: int, taps: int, stride: int) -> Callable[..., None]:
+    pending = (taps - 1) // stride + 1  # outputs that share an input column
+    repeat, load_filter = repetition(pending), filter_loader(rows, taps)
+    add_column = column_products(rows, taps, stride, into_filter=False)
 
     @kernel
     def convolve_channels(
         out: Floats4,  # [images, height, width, channels]
         x: Floats4,  # zero outside
-        weights: Floats3,  # [filter rows, taps, channels]
+        weights: Floats3,  # [rows, taps, channels]
         top: int,  # where the first output's window starts
         left: int,
         row_stride: int,
         row_dilation: int,
+        dilation: int,
         bias: Floats1,
         residual: Floats4,  # like out
         add_residual: int,
@@ -44,79 +48,142 @@ def convolve(taps: int, stride: int, dilation: int) -> Callable[..., None]:
         images, height, width, channels = out.shape
         for image in range(images):
             for y in range(height):
-                for first in range(0, width, PIXELS):
-                    column = left + first * stride
-                    for channel in range(0, channels, LANES):
-                        sums = repeat(load(bias, (channel,)))
-                        for i in range(len(weights)):
-                            row = top + y * row_stride + i * row_dilation
-                            if 0 <= row < x.shape[1]:
-                                line = load_padded_line(x, (image, row, column, channel), 2, reach)
-                                filter_row = load_line(weights, (i, 0, channel), 1, taps)
-                                sums = add_products(sums, line, filter_row)
-                        for j in range(PIXELS):
-                            if first + j < width:
-                                at = image, y, first + j, channel
-                                value = maximum(sums[j] * slope, sums[j])
+                row = top + y * row_stride
+                for channel in range(0, channels, LANES):
+                    filt, start = load_filter(weights, (0, 0, channel)), load(bias, (channel,))
+                    for phase in range(dilation):
+                        sums = repeat(start)  # the newest output first
+                        column, oldest = left + phase * stride, phase - (pending - 1) * dilation
+                        while oldest < width:
+                            for offset in range(stride):
+                                if 0 <= column < x.shape[2]:
+                                    at = image, row, column, channel
+                                    samples = load_padded_line(x, at, 1, rows, row_dilation)
+                                    sums = add_column(sums, filt, samples, offset)
+                                column += dilation
+                            if oldest >= 0:
+                                at = image, y, oldest, channel
+                                value = maximum(sums[-1] * slope, sums[-1])
                                 if add_residual:
                                     value += load(residual, at)
                                 store(out, at, value)
+                            sums, oldest = push(start, sums), oldest + dilation
 
     return convolve_channels
 
 
-def weight_gradient(taps: int, stride: int, dilation: int) -> Callable[..., None]:
-    reach = (PIXELS - 1) * stride + (taps - 1) * dilation + 1
-    add_products, repeat = correlation(dilation, stride), repetition(taps)
+def weight_gradient(rows: int, taps: int, stride: int) -> Callable[..., None]:
+    pending = (taps - 1) // stride + 1
+    repeat, fill_filter = repetition(pending), repetition(rows * taps)
+    add_column = column_products(rows, taps, stride, into_filter=True)
+    load_filter, store_filter = filter_loader(rows, taps), filter_storer(rows, taps)
 
     @kernel
     def correlate_channels(
-        out: Floats3,  # [filter rows, taps, channels]
+        out: Floats3,  # [rows, taps, channels]
         x: Floats4,
         gradient: Floats4,  # of the convolution's output
         top: int,
         left: int,
         row_stride: int,
         row_dilation: int,
+        dilation: int,
     ) -> None:
         images, height, width, channels = gradient.shape
-        for channel in range(0, channels, LANES):
-            for i in range(len(out)):
-                sums = repeat(splat(0))
-                for image in range(images):
-                    for y in range(height):
-                        row = top + y * row_stride + i * row_dilation
-                        if not 0 <= row < x.shape[1]:
-                            continue
-                        for first in range(0, width, PIXELS):
-                            start = image, row, left + first * stride, channel
-                            line = load_padded_line(x, start, 2, reach)
-                            deltas = load_padded_line(
-                                gradient, (image, y, first, channel), 2, PIXELS
+        for image in range(images):
+            for y in range(height):
+                row = top + y * row_stride
+                for channel in range(0, channels, LANES):
+                    sums = fill_filter(splat(0))
+                    if image or y:
+                        sums = load_filter(out, (0, 0, channel))
+                    for phase in range(dilation):
+                        deltas, column, newest = repeat(splat(0)), left + phase * stride, phase
+                        while newest < width + (pending - 1) * dilation:
+                            at = image, y, newest, channel
+                            deltas = push(
+                                load(gradient, at) if newest < width else splat(0), deltas
                             )
-                            sums = add_products(sums, line, deltas)
-                for j in range(taps):
-                    store(out, (i, j, channel), sums[j])
+                            for offset in range(stride):
+                                if 0 <= column < x.shape[2]:
+                                    at = image, row, column, channel
+                                    samples = load_padded_line(x, at, 1, rows, row_dilation)
+                                    sums = add_column(deltas, sums, samples, offset)
+                                column += dilation
+                            newest += dilation
+                    store_filter(out, (0, 0, channel), sums)
 
     return correlate_channels
 
 
-def correlation(stride: int, dilation: int) -> Callable[..., Any]:
-    """An intrinsic on tuples: sums[i] + sum(line[i * stride + j * dilation] * factors[j])."""
+def column_products(rows: int, taps: int, stride: int, into_filter: bool) -> Callable[..., Any]:
+    """An intrinsic for a column that lies `offset` into the newest output's window.
+
+    It returns outputs + samples * filter, or else filter + samples * outputs.
+    """
 
     @intrinsic
-    def add_products(typing: Any, sums: Any, line: Any, factors: Any) -> Any:
+    def add_column(typing: Any, outputs: Any, filt: Any, samples: Any, offset: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> emit.Value:
-            totals, samples, weights = (cgutils.unpack_tuple(builder, value) for value in values)
-            for j, weight in enumerate(weights):
-                for i, total in enumerate(totals):
-                    sample = samples[i * stride + j * dilation]
-                    totals[i] = emit.multiply_add(builder, sample, weight, total)
-            return context.make_tuple(builder, sums, totals)
+            ends, weights, column = (cgutils.unpack_tuple(builder, value) for value in values[:3])
+            for tap in range(taps):
+                age, place = divmod(tap, stride)
+                # `offset` is a constant once the loop over it is unrolled.
+                applies = builder.icmp_signed("==", values[3], emit.INT64(place))
+                for row, sample in enumerate(column):
+                    sides = (ends, age), (weights, row * taps + tap)
+                    (sums, i), (factors, j) = sides[::-1] if into_filter else sides
+                    total = emit.multiply_add(builder, sample, factors[j], sums[i])
+                    sums[i] = builder.select(applies, total, sums[i])
+            return context.make_tuple(
+                builder, signature.return_type, weights if into_filter else ends
+            )
 
-        return sums(sums, line, factors), generate
+        return (filt if into_filter else outputs)(outputs, filt, samples, types.int64), generate
 
-    return add_products
+    return add_column
+
+
+def filter_loader(rows: int, taps: int) -> Callable[..., Any]:
+    @intrinsic
+    def load_filter(typing: Any, array: Any, index: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> emit.Value:
+            source, (*_, channel) = locate(context, builder, signature, values)
+            vectors = [source.load(*at, channel) for at in _positions(rows, taps)]
+            return context.make_tuple(builder, signature.return_type, vectors)
+
+        return types.UniTuple(vector, rows * taps)(array, index), generate
+
+    return load_filter
+
+
+def filter_storer(rows: int, taps: int) -> Callable[..., Any]:
+    @intrinsic
+    def store_filter(typing: Any, array: Any, index: Any, filt: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            out, (*_, channel) = locate(context, builder, signature, values)
+            addresses = [out.address(*at, channel) for at in _positions(rows, taps)]
+            pairs = list(zip(cgutils.unpack_tuple(builder, values[2]), addresses, strict=True))
+            emit.store_all(builder, pairs, builder.sub(out.shape[2], channel))
+
+        return types.void(array, index, filt), generate
+
+    return store_filter
+
+
+def _positions(rows: int, taps: int) -> list[tuple[emit.Value, emit.Value]]:
+    return [(emit.INT64(row), emit.INT64(tap)) for row in range(rows) for tap in range(taps)]
+
+
+@intrinsic
+def push(typing: Any, value: Any, line: Any) -> Any:
+    """(value, *line[:-1])."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> emit.Value:
+        kept = cgutils.unpack_tuple(builder, values[1])[:-1]
+        return context.make_tuple(builder, line, [values[0], *kept])
+
+    return line(vector, line), generate
 
 
 def repetition(count: int) -> Callable[..., Any]:

@@ -3,7 +3,7 @@
 import math
 
 from darkpy.jit.language import Floats4, kernel
-from darkpy.jit.simd import LANES, load, maximum, splat, store, where
+from darkpy.jit.simd import LANES, load, load_line, maximum, splat, store, where
 
 LOWEST = -3.4028235e38  # Darknet's value for a window that lies wholly outside
 
@@ -23,20 +23,26 @@ def max_pool(
         for y in range(height):
             upper = top + y * row_stride
             first_row, end_row = max(upper, 0), min(upper + size, x.shape[1])
-            for column in range(width):
+            done = 0
+            if size == end_row - first_row == 2 and left == 0:  # the usual window, unrolled
+                done = min(width, (x.shape[2] - 2) // column_stride + 1)
+                for channel in range(0, channels, LANES):
+                    for column in range(done):
+                        a, b = load_line(x, (image, upper, column * column_stride, channel), 2, 2)
+                        c, d = load_line(
+                            x, (image, upper + 1, column * column_stride, channel), 2, 2
+                        )
+                        store(
+                            out, (image, y, column, channel), maximum(maximum(a, b), maximum(c, d))
+                        )
+            for column in range(done, width):
                 start = left + column * column_stride
                 first, end = max(start, 0), min(start + size, x.shape[2])
                 for channel in range(0, channels, LANES):
-                    if end_row - first_row == 2 and end - first == 2:  # the usual window, unrolled
-                        best = load(x, (image, first_row, first, channel))
-                        best = maximum(best, load(x, (image, first_row, first + 1, channel)))
-                        best = maximum(best, load(x, (image, first_row + 1, first, channel)))
-                        best = maximum(best, load(x, (image, first_row + 1, first + 1, channel)))
-                    else:
-                        best = splat(LOWEST)
-                        for i in range(first_row, end_row):
-                            for j in range(first, end):
-                                best = maximum(best, load(x, (image, i, j, channel)))
+                    best = splat(LOWEST)
+                    for i in range(first_row, end_row):
+                        for j in range(first, end):
+                            best = maximum(best, load(x, (image, i, j, channel)))
                     store(out, (image, y, column, channel), best)
 
 

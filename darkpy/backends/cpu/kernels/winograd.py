@@ -22,6 +22,7 @@ from darkpy.jit.simd import (
     load_line,
     load_padded_line,
     maximum,
+    prefetch_line,
     splat,
     stack_vectors,
     store,
@@ -35,6 +36,7 @@ def to_points(kind: str, size: int, role: str) -> Callable[..., None]:
     matrix = matrices(tiling)[role].T if role == "output" else matrices(tiling)[role]
     points, side = matrix.shape
     step = tiling.input_step if role == "input" else side
+    ahead = role != "weights"  # those are in cache already
     transform, blank = linear_map(matrix), linear_map(np.zeros((points, 1)))
 
     @kernel
@@ -56,8 +58,14 @@ def to_points(kind: str, size: int, role: str) -> Callable[..., None]:
                     for channel in range(0, channels, LANES):
                         for i in range(side):
                             if 0 <= y + i < height:
-                                line = load_padded_line(x, (image, y + i, column, channel), 2, side)
+                                line = load_padded_line(
+                                    x, (image, y + i, column, channel), 2, side, 1
+                                )
                                 store_line(half, (i, 0, 0), 1, transform(line))
+                                if ahead:
+                                    prefetch_line(
+                                        x, (image, y + i, column + side, channel), 2, step
+                                    )
                             else:
                                 store_line(half, (i, 0, 0), 1, blank((splat(0),)))
                         for j in range(points):
@@ -97,9 +105,11 @@ def from_points(kind: str, size: int, role: str) -> Callable[..., None]:
                         for j in range(points):
                             line = load_line(products, (0, j, tile, channel), 0, points)
                             store_line(half, (0, j, 0), 0, transform(line))
+                            prefetch_line(products, (0, j, tile, channel + LANES), 0, points)
                         shift = load(bias, (channel,))
                         for i in range(min(side, height - y)):
                             row = transform(load_line(half, (i, 0, 0), 1, points))
+                            prefetch_line(out, (image, y + i, x + side, channel), 2, side)
                             for j in range(side):
                                 if x + j < width:
                                     at = image, y + i, x + j, channel
