@@ -27,3 +27,7 @@ class LimitError(DarkpyError):
 
 class TrainingError(DarkpyError):
     """A run that cannot start or go on."""
+
+
+class DownloadError(DarkpyError):
+    """A published model that could not be fetched whole."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 import numpy as np
 
-from darkpy import limits
+from darkpy import limits, zoo
 from darkpy.backends.cpu.inference import Inference
 from darkpy.errors import DarkpyError, DataError
 from darkpy.formats.data import DataFile, read_names
@@ -28,11 +28,6 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Size = tuple[int, int] | int | str
 Names = str | os.PathLike[str] | DataFile | Iterable[str]
-NO_MODEL = (
-    "no model was given, and darkpy bundles none: name a .cfg and a .weights file, as in "
-    "`darkpy detect photo.jpg yolov4-tiny.cfg yolov4-tiny.weights` or `darkpy.load(cfg, weights)`; "
-    "`darkpy demo` trains a small one"
-)
 
 log = logging.getLogger("darkpy")
 
@@ -216,11 +211,13 @@ def load(
 ) -> Model:
     """Load a Darknet model. Without `weights` it is freshly initialised.
 
+    `cfg` may instead be a model's name or folder. With no `cfg`, it is the bundled detector.
     `names` is a names file, a .data file or a list. `size` is (width, height), or one for both.
     """
-    if cfg is None:
-        raise DarkpyError(NO_MODEL)
     thread_count = choose_threads(threads, device)
+    if cfg is None or zoo.is_model(cfg):
+        cfg, own_weights = zoo.model_files(cfg or zoo.BUNDLED_FOLDER)
+        weights = weights or own_weights
     network = Network.read(Path(cfg), None, lineage)
     if size is not None:
         wanted = parse_size(size)

@@ -62,7 +62,7 @@ def test_a_model_folder_gives_its_names_only_if_they_fit(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["detect", IMAGE], "name a .cfg and a .weights file"),
+        (["detect", IMAGE, "--model", "yolov4tiny"], 'did you mean "yolov4-tiny"'),
         (["detect", IMAGE, CFG], "give a .weights file"),
         (["detect", "*.jpg", CFG, WEIGHTS], "no images here"),
         (["detect", IMAGE, CFG, WEIGHTS, "--thresh", "25"], "from 0 to 1"),

@@ -22,6 +22,8 @@ COMMANDS = {
     "test": "learn",
     "summary": "inspect",
     "bench": "inspect",
+    "models": "published",
+    "pull": "published",
     "demo": "demo",
     "shapes": "demo",
 }
@@ -70,7 +72,8 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Searching the imported modules for garbage, early on and at exit, costs a tenth of a short run.
+    # Searching the imported modules for garbage, early on and at exit, costs a tenth of a short
+    # run.
     gc.set_threshold(200_000)
     try:
         cli(prog_name="darkpy")

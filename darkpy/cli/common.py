@@ -39,6 +39,12 @@ engine_options = _stacked(
     click.option("--device", default="auto", help="auto or cpu."),
     lineage_option,
 )
+model_option = click.option(
+    "--model",
+    "named",
+    metavar="NAME|FOLDER",
+    help="In place of CFG and WEIGHTS: a name from `darkpy models`, or a folder that holds them.",
+)
 size_option = click.option("--size", metavar="WxH", help="Input size, instead of the cfg's.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 image_options = _stacked(
@@ -96,20 +102,11 @@ def sort_files(arguments: Iterable[str], required: str, optional: str = "") -> d
     return files
 
 
-def model_in(folder: Path) -> list[str]:
-    if not folder.is_dir():
-        raise DarkpyError(
-            f"--model {folder}: no such folder; it should hold a .cfg and a .weights file"
-        )
-    found = []
-    for suffix in ".cfg", ".weights":
-        matches = [str(path) for path in folder.iterdir() if path.suffix.lower() == suffix]
-        if len(matches) != 1:
-            raise DarkpyError(
-                f"{folder} holds {len(matches)} {suffix} files, not one; name the files instead"
-            )
-        found += matches
-    return found
+def with_model(arguments: Iterable[str], model: str | None) -> list[str]:
+    """The arguments, and the files that --model stands for."""
+    from darkpy.zoo import model_files
+
+    return [*arguments, *map(str, model_files(model) if model else ())]
 
 
 def expand_sources(sources: list[str], suffixes: set[str]) -> list[str]:

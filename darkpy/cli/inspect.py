@@ -36,11 +36,14 @@ def describe(network: Network, index: int) -> str:
 
 @click.command(short_help="List a network's layers.")
 @click.argument("arguments", nargs=-1, metavar="CFG [WEIGHTS]")
+@common.model_option
 @common.size_option
 @common.lineage_option
-def summary(arguments: tuple[str, ...], size: str | None, lineage: str | None) -> None:
+def summary(
+    arguments: tuple[str, ...], named: str | None, size: str | None, lineage: str | None
+) -> None:
     """Print each layer's shape, parameters and FLOPs. With WEIGHTS, check that they fit."""
-    files = common.sort_files(arguments, "cfg", "weights")
+    files = common.sort_files(common.with_model(arguments, named), "cfg", "weights")
     network = Network.read(files["cfg"], parse_size(size) if size else None, lineage)
     if files["weights"]:
         network.load_arrays(files["weights"], allow_backbone=True)
@@ -76,6 +79,7 @@ def summary(arguments: tuple[str, ...], size: str | None, lineage: str | None) -
     show_default=True,
     help="Time to measure for.",
 )
+@common.model_option
 @common.size_option
 @common.json_option
 @common.engine_options
@@ -84,6 +88,7 @@ def bench(
     train: bool,
     batch: int | None,
     seconds: float,
+    named: str | None,
     size: str | None,
     as_json: bool,
     **engine: Any,
@@ -93,7 +98,7 @@ def bench(
 
     Fused layers are listed under the first of them.
     """
-    files = common.sort_files(arguments, "cfg", "weights")
+    files = common.sort_files(common.with_model(arguments, named), "cfg", "weights")
     if train:
         network = Network.read(files["cfg"], parse_size(size) if size else None, engine["lineage"])
         settings, threads = (

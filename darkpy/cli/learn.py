@@ -97,12 +97,15 @@ def track(results: Iterable[Any], total: int) -> Iterable[Any]:
 @click.option(
     "--top", type=click.IntRange(1), help="A classifier's k [default: the data file's top, else 5]."
 )
+@common.model_option
 @common.image_options
 @common.engine_options
-def test(arguments: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def test(arguments: tuple[str, ...], named: str | None, as_json: bool, **options: Any) -> None:
     """Print each class's average precision, or a classifier's accuracy, on DATA's valid list."""
     scores = evaluation.evaluate(
-        **common.sort_files(arguments, "cfg data weights"), **options, track=track
+        **common.sort_files(common.with_model(arguments, named), "cfg data weights"),
+        **options,
+        track=track,
     )
     if as_json:
         print(json.dumps(scores))

@@ -16,17 +16,15 @@ from darkpy.errors import DarkpyError
 from darkpy.formats.files import reason
 from darkpy.model import Model, load
 from darkpy.vision.images import SUFFIXES, read_image
+from darkpy.zoo import BUNDLED_FOLDER
 
 Report = tuple[dict[str, Any], list[str]]  # an image's JSON fields, and its lines of text
-model_option = click.option(
-    "--model", "folder", type=Path, help="A folder with a .cfg, a .weights and a .names file."
-)
 
 
 def open_model(
-    arguments: tuple[str, ...], folder: Path | None, options: dict[str, Any]
+    arguments: tuple[str, ...], named: str | None, options: dict[str, Any]
 ) -> tuple[Model, list[str]]:
-    everything = [*arguments, *(common.model_in(folder) if folder else [])]
+    everything = common.with_model(arguments, named)
     files = common.sort_files(everything, "sources", "cfg weights names data")
     if files["cfg"] or files["weights"]:
         common.sort_files(everything, "cfg weights sources")
@@ -83,8 +81,8 @@ def picture_paths(images: list[str], folder: Path) -> list[Path]:
 
 
 @click.command(short_help="Find objects in images.")
-@click.argument("arguments", nargs=-1, metavar="SOURCE... CFG WEIGHTS [NAMES|DATA]")
-@model_option
+@click.argument("arguments", nargs=-1, metavar="SOURCE... [CFG WEIGHTS [NAMES|DATA]]")
+@common.model_option
 @click.option("--thresh", default=0.25, show_default=True, help="Report scores above this.")
 @click.option(
     "--nms", default=0.45, show_default=True, help="Overlap above which the weaker box is dropped."
@@ -95,12 +93,15 @@ def picture_paths(images: list[str], folder: Path) -> list[Path]:
 @common.image_options
 @common.engine_options
 def detect(
-    arguments: tuple[str, ...], folder: Path | None, thresh: float, nms: float, out: Path | None,
+    arguments: tuple[str, ...], named: str | None, thresh: float, nms: float, out: Path | None,
     letterbox: bool | None, as_json: bool, **options: Any,
 ) -> None:  # fmt: skip
     """Find objects in each SOURCE: an image, a folder or a quoted pattern such as "*.jpg"."""
-    model, images = open_model(arguments, folder, options)
+    model, images = open_model(arguments, named, options)
     model.require_detector(thresh, nms)
+    if not named and model.network.path.parent == BUNDLED_FOLDER:
+        notice = f"Using the bundled detector, which knows {len(model.names)} classes"
+        click.echo(f"{notice}; `darkpy models` lists them, and other models.", err=True)
     pictures = picture_paths(images, out or Path("predictions")) if out or not as_json else []
 
     def work(index: int, threads: int) -> Report:
@@ -133,20 +134,20 @@ def detect(
 
 @click.command(short_help="Name what images show.")
 @click.argument("arguments", nargs=-1, metavar="IMAGE... CFG WEIGHTS [NAMES|DATA]")
-@model_option
+@common.model_option
 @click.option("--top", default=5, show_default=True, help="How many classes to report.")
 @common.image_options
 @common.engine_options
 def classify(
     arguments: tuple[str, ...],
-    folder: Path | None,
+    named: str | None,
     top: int,
     letterbox: bool | None,
     as_json: bool,
     **options: Any,
 ) -> None:
     """Print the likeliest classes of each IMAGE. By default its centre is cropped out."""
-    model, images = open_model(arguments, folder, options)
+    model, images = open_model(arguments, named, options)
     model.require_classifier(top)
 
     def work(index: int, threads: int) -> Report:

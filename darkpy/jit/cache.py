@@ -161,10 +161,13 @@ def _digest(machine: Target) -> str:
     return digest.hexdigest()[:24]
 
 
+def cache_root() -> Path:
+    return Path(os.environ.get("DARKPY_CACHE") or platformdirs.user_cache_dir("darkpy"))
+
+
 def _path(kernel: Kernel, machine: Target) -> Path:
-    root = os.environ.get("DARKPY_CACHE") or platformdirs.user_cache_dir("darkpy")
     name = "-".join(map(str, (kernel.module, kernel.name, *kernel.variant)))
-    return Path(root, "kernels", _digest(machine), name + ".code")
+    return Path(cache_root(), "kernels", _digest(machine), name + ".code")
 
 
 def _checksum(path: Path, payload: bytes) -> bytes:
