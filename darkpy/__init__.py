@@ -8,11 +8,21 @@ from darkpy.errors import DarkpyError
 if TYPE_CHECKING:
     from darkpy.model import Model, Prediction, load
     from darkpy.training.evaluation import evaluate
+    from darkpy.training.text import generate
     from darkpy.training.trainer import train
     from darkpy.vision.detections import Detections
 
 __version__ = "0.1.0"
-__all__ = ["DarkpyError", "Detections", "Model", "Prediction", "evaluate", "load", "train"]
+__all__ = [
+    "DarkpyError",
+    "Detections",
+    "Model",
+    "Prediction",
+    "evaluate",
+    "generate",
+    "load",
+    "train",
+]
 
 # Imported on first use, so that detecting does not wait for the training code to load.
 _HOMES = {
@@ -20,6 +30,7 @@ _HOMES = {
     "Model": "model",
     "Prediction": "model",
     "evaluate": "training.evaluation",
+    "generate": "training.text",
     "load": "model",
     "train": "training.trainer",
 }

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from darkpy import limits, zoo
 from darkpy.backends.cpu.inference import Inference
@@ -20,6 +21,7 @@ from darkpy.jit.machine import usable_cores
 from darkpy.layers.heads.base import Candidates
 from darkpy.layers.heads.detection import Detection
 from darkpy.layers.network import Network
+from darkpy.layers.storage import load_arrays
 from darkpy.vision import boxes, resize
 from darkpy.vision.detections import Detections
 from darkpy.vision.images import ImageLike, read_image
@@ -49,15 +51,36 @@ class Model:
         self.names = list(
             names or map(str, range(network.classes if network.classes < 1 << 20 else 0))
         )
-        self.engine = Inference(network.graph, arrays, threads)
+        graph = network.graph
+        self._outputs = len(graph.outputs)  # the network's extras follow them
+        graph = graph._replace(outputs=[*graph.outputs, *network.extras.values()])
+        self.engine = Inference(graph, arrays, threads)
 
     @property
     def size(self) -> tuple[int, int]:
         """The input's (width, height)."""
         return self.network.size
 
-    def forward(self, x: Array) -> list[Array]:
-        """The tensor that feeds each detection head, else the network's output. All are NCHW."""
+    def forward(self, x: Array, time_steps: int | None = None) -> list[Array]:
+        """The tensor that feeds each detection head, else the network's output. All are NCHW.
+
+        A recurrent network reads the batch as [time steps, sequences], with the cfg's
+        `time_steps` unless told otherwise, and goes on from where the last such call left off.
+        """
+        return self._forward(x, time_steps)[: self._outputs]
+
+    def pool_indices(self, x: Array) -> dict[int, NDArray[np.int64]]:
+        """For each [maxpool] with indices=1, by layer: row * width + column of its maxima, NCHW."""
+        extras = self._extras("indices", self._forward(x, None))
+        if not extras:
+            raise DarkpyError(f"{self.network.path} has no [maxpool] with indices=1")
+        return {layer: indices.astype(np.int64) for layer, indices in extras.items()}
+
+    def reset(self) -> None:
+        """Make recurrent layers forget what they have seen."""
+        self.engine.reset()
+
+    def _forward(self, x: Array, time_steps: int | None) -> list[Array]:
         shape = self.network.graph.input.shape
         x = np.asarray(x)
         if x.shape[1:] != shape or x.dtype.kind != "f":
@@ -65,7 +88,17 @@ class Model:
                 f"forward takes floats shaped [images, {', '.join(map(str, shape))}], not "
                 f"{x.dtype} {list(x.shape)}; load the model with size= for another width or height"
             )
-        return self.engine.forward(np.require(x, np.float32, ["C", "A"]))
+        steps = self.network.time_steps if time_steps is None else time_steps
+        if self.engine.recurrent and (not 1 <= steps <= limits.TIME_STEPS or len(x) % steps):
+            raise DarkpyError(
+                f"a batch of {len(x)} is not whole sequences of {steps} time steps; "
+                f"give a time_steps= that divides it, up to {limits.TIME_STEPS}"
+            )
+        return self.engine.forward(np.require(x, np.float32, ["C", "A"]), steps)
+
+    def _extras(self, kind: str, outputs: list[Array]) -> dict[int, Array]:
+        pairs = zip(self.network.extras, outputs[self._outputs :], strict=True)
+        return {layer: output for (name, layer), output in pairs if name == kind}
 
     @overload
     def detect(
@@ -75,6 +108,7 @@ class Model:
         nms: float = ...,
         letterbox: bool | None = ...,
         bgr: bool = ...,
+        hier: float = ...,
     ) -> Detections: ...
 
     @overload
@@ -85,6 +119,7 @@ class Model:
         nms: float = ...,
         letterbox: bool | None = ...,
         bgr: bool = ...,
+        hier: float = ...,
     ) -> list[Detections]: ...
 
     def detect(
@@ -94,15 +129,17 @@ class Model:
         nms: float = 0.45,
         letterbox: bool | None = None,
         bgr: bool = False,
+        hier: float = 0.5,
     ) -> Detections | list[Detections]:
         """Find objects in a path, a Pillow image or a uint8 array; a list gives a list.
 
-        `letterbox=None` follows the cfg. `bgr` is for arrays that come from OpenCV.
+        `letterbox=None` follows the cfg. `bgr` is for arrays that come from OpenCV. With a class
+        tree, each box gets the most specific class that is surer than `hier`.
         """
         self.require_detector(thresh, nms)
         return self._one_or_many(
             lambda one, threads: self.detect_one(
-                self.read(one, bgr), thresh, nms, letterbox, threads
+                self.read(one, bgr), thresh, nms, letterbox, threads, hier
             ),
             image,
         )
@@ -133,7 +170,13 @@ class Model:
         return read_image(image, self.network.graph.input.shape.channels, bgr)
 
     def detect_one(
-        self, pixels: np.ndarray, thresh: float, nms: float, letterbox: bool | None, threads: int
+        self,
+        pixels: np.ndarray,
+        thresh: float,
+        nms: float,
+        letterbox: bool | None,
+        threads: int,
+        hier: float | None = 0.5,
     ) -> Detections:
         network = self.network
         if letterbox is None:  # pjreddie letterboxes for every head but YOLOv1's
@@ -143,9 +186,10 @@ class Model:
         frame = (resize.letterbox if letterbox else resize.stretch)(x[0], pixels)
         with self.engine.run(x, threads) as outputs:
             parts = [
-                head.decode(raw[0], thresh)
-                for head, raw in zip(network.heads, outputs, strict=True)
+                head.decode(raw[0], thresh, hier)
+                for head, raw in zip(network.heads, outputs, strict=False)
             ]
+            embeddings = self._embeddings(parts, outputs)
         found = Candidates(*map(np.concatenate, zip(*parts, strict=True)))
         relative = found.boxes
         if network.crop or letterbox:
@@ -154,7 +198,21 @@ class Model:
             relative, found.scores, found.classes, nms, network.heads[-1].nms_exponent
         )
         size = pixels.shape[1], pixels.shape[0]
-        return Detections(relative[kept], found.scores[kept], found.classes[kept], size, self.names)
+        rows = relative[kept], found.scores[kept], found.classes[kept]
+        return Detections(*rows, size, self.names, None if embeddings is None else embeddings[kept])
+
+    def _embeddings(self, parts: list[Candidates], outputs: list[Array]) -> Array | None:
+        """Each candidate's share of its head's `embedding_layer`, if every head has one."""
+        maps = self._extras("embeddings", outputs).values()
+        if len(maps) != len(parts):
+            return None
+        rows = [
+            features.reshape(raw.size // head.slot_size, -1)[part.slots]
+            for head, raw, features, part in zip(
+                self.network.heads, outputs, maps, parts, strict=False
+            )
+        ]
+        return np.concatenate(rows) if len({row.shape[1] for row in rows}) == 1 else None
 
     def classify_one(
         self, pixels: np.ndarray, top: int, letterbox: bool | None, threads: int
@@ -165,8 +223,10 @@ class Model:
             resize.centre_crop(x[0], pixels)
         else:
             (resize.stretch if letterbox is False else resize.letterbox)(x[0], pixels)
-        with self.engine.run(x, threads) as (output,):
-            scores = output[0].transpose(2, 0, 1).flatten()
+        with self.engine.run(x, threads) as outputs:
+            scores = outputs[0][0].transpose(2, 0, 1).flatten()
+        if network.tree:
+            scores = network.tree.absolute(scores) * network.tree.leaves
         best = np.argsort(-scores, kind="stable")[:top].tolist()
         return [Prediction(number, self.names[number], float(scores[number])) for number in best]
 
@@ -175,7 +235,7 @@ class Model:
 
         Given enough items, each thread takes whole ones, so that decoding runs in parallel too.
         """
-        if len(items) < 2 * self.threads or self.threads == 1:
+        if len(items) < 2 * self.threads or self.threads == 1 or self.engine.recurrent:
             yield from (work(item, self.threads) for item in items)
             return
         from concurrent.futures import Future, ThreadPoolExecutor
@@ -224,7 +284,7 @@ def load(
         network = network.resized(wanted) if weights else Network(network.sections, wanted, lineage)
     weights_path = None if weights is None else Path(weights)
     class_names = find_names(network, names, weights_path)
-    return Model(network, network.load_arrays(weights_path), class_names, thread_count)
+    return Model(network, load_arrays(network, weights_path), class_names, thread_count)
 
 
 def choose_threads(threads: int | None, device: str) -> int:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from darkpy.layers.network import Network
+from darkpy.layers.storage import initial_arrays
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -25,11 +26,11 @@ def network_from(text, lineage=None):
 
 
 def random_arrays(network, rng):
-    arrays = network.initial_arrays(int(rng.integers(1000)))
+    arrays = initial_arrays(network, int(rng.integers(1000)))
     for parameter, array in arrays.items():
         if parameter.role == "weights":
             array *= 1.7
-        else:
+        elif parameter not in network.constants:
             low = 0.5 if parameter.role in ("scales", "variance") else -0.5
             array[:] = rng.uniform(low, low + 1, array.shape)
     return arrays

@@ -81,19 +81,6 @@ def test_a_turned_box_encloses_its_object():
         np.testing.assert_allclose(moved, [x.min(), y.min(), x.max() + 1, y.max() + 1], atol=1.2)
 
 
-def test_classifier_targets_follow_area(tmp_path):
-    for level in 0, 1:
-        Image.new("L", (40, 40), 255 * level).save(tmp_path / f"{level}.png")
-    network = network_from(
-        "[net] batch=16 width=20 height=20 channels=1 min_crop=30 mosaic=1 [conn] output=2 "
-        "[softmax]"
-    )
-    for batch in batches(network, Dataset([tmp_path / "0.png", tmp_path / "1.png"], [0, 1]), 2):
-        shares = np.array(batch.truths)[:, 1]
-        np.testing.assert_allclose(batch.images.mean((1, 2, 3)), shares, atol=0.01)
-        assert ((shares > 0.01) & (shares < 0.99)).any()
-
-
 def test_a_classifier_with_no_augmentation_sees_the_image_or_its_mirror(tmp_path):
     pixels = np.random.default_rng(0).integers(256, size=(20, 20), dtype=np.uint8)
     Image.fromarray(pixels).save(tmp_path / "a.png")
@@ -116,3 +103,71 @@ def test_samples_do_not_depend_on_threads(red_block):
         [b.images.copy() for b in batches(network, red_block, 3, threads)] for threads in (1, 3)
     )
     np.testing.assert_array_equal(one, three)
+
+
+@pytest.fixture
+def two_levels(tmp_path):
+    for level in 0, 1:
+        Image.new("L", (40, 40), 255 * level).save(tmp_path / f"{level}.png")
+    return Dataset([tmp_path / "0.png", tmp_path / "1.png"], [0, 1])
+
+
+def classifier(keys, end="output=2 [softmax]"):
+    return network_from(
+        f"[net] batch=16 width=20 height=20 channels=1 min_crop=30 {keys} [conn] {end}"
+    )
+
+
+@pytest.mark.parametrize("keys", ["mosaic=1", "mixup=1", "cutmix=1", "cutmix=1 mosaic=1"])
+def test_classifier_targets_follow_area(two_levels, keys):
+    for batch in batches(classifier(keys), two_levels, 2):
+        shares = np.array(batch.truths)[:, 1]
+        np.testing.assert_allclose(batch.images.mean((1, 2, 3)), shares, atol=0.01)
+        assert ((shares > 0.01) & (shares < 0.99)).any()
+
+
+def test_a_tree_trains_ancestors_and_masks_other_groups(two_levels, tmp_path):
+    (tmp_path / "t").write_text("a -1\nb -1\nc 0\nd 0\ne 1\n")
+    network = classifier("", f"output=5 [softmax] tree={tmp_path / 't'}")
+    (batch,) = batches(network, two_levels._replace(truths=[3, 1]), 1)
+    expected = {(1, 0, 0, 1, -1234), (0, 1, -1234, -1234, -1234)}
+    assert set(map(tuple, batch.truths)) == expected
+
+
+def test_noise_has_its_deviation_on_half_the_images(tmp_path):
+    Image.new("L", (40, 40), 128).save(tmp_path / "a.png")
+    loaded = batches(classifier("gaussian_noise=20"), Dataset([tmp_path / "a.png"], [0]), 4)
+    deviations = np.concatenate([255 * batch.images.std((1, 2, 3)) for batch in loaded])
+    assert (deviations > 1).mean() == pytest.approx(0.5, abs=0.15)
+    assert deviations[deviations > 1].mean() == pytest.approx(20, rel=0.05)
+
+
+def test_a_background_blur_spares_the_boxes(red_block):
+    pixels = np.random.default_rng(0).integers(256, size=(150, 200, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(red_block.images[0])
+    network = network_from("[net] batch=12 width=96 height=64 channels=3 blur=1" + HEAD)
+    (batch,) = batches(network, red_block, 1)
+    backgrounds = []
+    for image, truth in zip(batch.images, batch.truths, strict=True):
+        grain = abs(np.diff(image[0], append=image[0, :, -1:]))
+        assert grain[covered(truth, grain.shape, -2)].mean() > 0.1
+        backgrounds.append(grain[~covered(truth, grain.shape, 2)].mean())
+    assert min(backgrounds) < 0.01 < 0.1 < max(backgrounds)
+
+
+def test_mixup_keeps_the_boxes_of_both_images(red_block):
+    network = network_from("[net] batch=12 width=96 height=64 channels=3 mixup=1" + HEAD)
+    (batch,) = batches(network, red_block, 1)
+    assert set(map(len, batch.truths)) == {1, 2}
+    for image, truth in zip(batch.images, batch.truths, strict=True):
+        assert (image[0] - image[1])[covered(truth, image.shape[1:], -1)].min() > 0.45
+
+
+def test_tracked_sequences_follow_the_list(tmp_path):
+    paths = [tmp_path / f"{level}.png" for level in range(9)]
+    for level, path in enumerate(paths):
+        Image.new("L", (40, 40), level).save(path)
+    network = classifier("track=1 time_steps=3 augment_speed=2", "output=9 [softmax]")
+    (batch,) = batches(network, Dataset(paths, list(range(9))), 1)
+    levels = (255 * batch.images[:, 0, 10, 10]).round().reshape(3, 16)
+    assert set(map(tuple, np.diff(levels.T) % 9)) == {(1, 1), (2, 2)}

@@ -5,6 +5,7 @@ import pytest
 from helpers import network_from, write_cfg
 
 import darkpy
+from darkpy.layers.storage import initial_arrays, save_arrays
 from darkpy.training import metrics
 from darkpy.vision.boxes import pairwise_iou, suppress, to_corners
 from darkpy.vision.detections import Detections
@@ -143,9 +144,9 @@ def test_detections_map_back_through_the_crop(tmp_path):
     network = network_from(
         text := text + " [conn] output=6 activation=linear [detection] side=1 coords=4"
     )
-    arrays = {parameter: 0 * array for parameter, array in network.initial_arrays().items()}
+    arrays = {parameter: 0 * array for parameter, array in initial_arrays(network).items()}
     arrays[network.stored[0].parameter][:] = 1, 1, 0.5, 0.5, 1, 1  # a box that fills the window
-    network.save_arrays(tmp_path / "w", arrays, 0)
+    save_arrays(network, tmp_path / "w", arrays, 0)
     found = darkpy.load(write_cfg(tmp_path / "a.cfg", text), tmp_path / "w").detect(
         np.zeros((100, 200), np.uint8)
     )

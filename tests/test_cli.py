@@ -6,9 +6,12 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from helpers import AWKWARD, DARKPY, ROOT, run_cli
 from PIL import Image
+
+import darkpy
 
 CFG, WEIGHTS = AWKWARD / "cfg/clean.cfg", AWKWARD / "weights/clean.weights"
 IMAGE, DATA = AWKWARD / "images/reference.png", AWKWARD / "dataset/obj.data"
@@ -133,3 +136,27 @@ def test_demo_runs_end_to_end(tmp_path):
     run_cli("shapes", "d", "--train", "16", "--valid", "2", check=True)
     assert "drawn in" in run_cli("demo", "d", "--minutes", "0.005").stdout
     assert (tmp_path / "d/small-yolo.cfg").read_text() == (ROOT / "cfg/small-yolo.cfg").read_text()
+
+
+def test_weights_commands(tmp_path):
+    run_cli("weights", "partial", CFG, WEIGHTS, "--layers", "2", "--out", "p", check=True)
+    assert (tmp_path / "p").read_bytes()[20:] == WEIGHTS.read_bytes()[20 : 20 + 4 * 8 * 31]
+    again = run_cli("weights", "partial", CFG, WEIGHTS, "--layers", "1", "--out", "p")
+    assert again.returncode and "p exists" in again.stderr
+    assert "Version 0.2.5, 248 values, trained on 0" in run_cli("weights", "info", "p", CFG).stdout
+
+    values = np.frombuffer(WEIGHTS.read_bytes()[20:], np.float32)
+    (tmp_path / "w").write_bytes(WEIGHTS.read_bytes()[:20] + (3 * values).tobytes())
+    run_cli("weights", "average", WEIGHTS, "w", CFG, "--out", "mean", check=True)
+    np.testing.assert_allclose(np.fromfile("mean", np.float32, offset=20), 2 * values, 1e-6)
+
+    run_cli("weights", "fold", CFG, WEIGHTS, "--out", "f.weights", check=True)
+    assert "batch_normalize" not in (tmp_path / "f.cfg").read_text()
+    x = np.random.default_rng(0).random((1, 3, 64, 96), np.float32)
+    folded, plain = (darkpy.load(*f).forward(x) for f in (("f.cfg", "f.weights"), (CFG, WEIGHTS)))
+    np.testing.assert_allclose(folded, plain, atol=1e-5)
+
+
+def test_summary_shows_the_fused_plan():
+    printed = run_cli("summary", ROOT / "cfg/yolov3-tiny.cfg", "--plan", "--size", "64").stdout
+    assert "convolution + leaky + maxpool" in printed.splitlines()[1]

@@ -10,6 +10,7 @@ import darkpy
 from darkpy.backends.cpu.training import Training
 from darkpy.layers.heads.base import Candidates
 from darkpy.layers.network import Network
+from darkpy.layers.storage import load_arrays
 from darkpy.training.schedule import Budget, Schedule
 from darkpy.training.settings import read_settings
 from darkpy.training.trainer import learn
@@ -62,10 +63,10 @@ def test_decode(case):
     _, network, recorded = open_case(case)
     inputs = (channels_last(recorded[key])[0] for key in ("input", "input2") if key in recorded)
     parts = [
-        head.decode(x, float(recorded["thresh"]))
+        head.decode(x, float(recorded["thresh"]), float(recorded.get("hier", 0.5)))
         for head, x in zip(network.heads, inputs, strict=True)
     ]
-    boxes, scores, classes = Candidates(*map(np.concatenate, zip(*parts, strict=True)))
+    boxes, scores, classes, _ = Candidates(*map(np.concatenate, zip(*parts, strict=True)))
     if "image_size" in recorded:
         boxes = (
             letterbox_frame(tuple(recorded["image_size"].tolist()), network.size)
@@ -85,7 +86,7 @@ def test_decode(case):
 def test_loss(case, checked):
     _, network, recorded = open_case(case)
     x, truth = recorded["input"], truths_for(network, recorded["truth"])
-    if network.layers[-1].kind == "softmax":
+    if network.layers[-1].kind in ("softmax", "logistic"):
         x = darkpy.load(network.path).forward(x)[0]
     raw = channels_last(x)
     delta = np.full_like(raw, np.nan)
@@ -101,8 +102,8 @@ def test_loss(case, checked):
 def test_step(case):
     folder, network, recorded = open_case(case)
     settings, schedule = read_settings(network), Schedule(network.options)
-    initial = network.load_arrays(folder / "net.weights")
-    engine = Training(network.graph, dict(initial), network.gains, settings.optimiser, 2)
+    initial = load_arrays(network, folder / "net.weights")
+    engine = Training(network.graph, dict(initial), network.rates, settings.optimiser, 2)
     engine.resize(network.graph, settings.mini_batch)
     for iteration, (images, truth) in enumerate(
         zip(recorded["input"], recorded["truth"], strict=True), 1
@@ -119,8 +120,8 @@ def test_step(case):
         engine.update(rate, iteration)
         if iteration in (1, 5):
             actual = engine.arrays()
-            for parameter, expected in network.load_arrays(
-                folder / f"after{iteration}.weights"
+            for parameter, expected in load_arrays(
+                network, folder / f"after{iteration}.weights"
             ).items():
                 change = np.linalg.norm(expected - initial[parameter])
                 assert np.linalg.norm(actual[parameter] - expected) <= case["tolerance"] * change, (

@@ -14,6 +14,7 @@ from darkpy import DarkpyError
 from darkpy.formats.data import DataFile, read_names
 from darkpy.formats.labels import PathClasses, find_label, read_labels
 from darkpy.layers.network import Network
+from darkpy.layers.storage import load_arrays, save_arrays
 from darkpy.training.datasets import read_datasets
 from darkpy.training.schedule import Schedule
 from darkpy.training.settings import read_settings
@@ -71,9 +72,9 @@ def test_bad_cfgs_are_refused(name, message):
     ("layers", "message"),
     [
         ("[conv] filters=1e3", "whole number"),
-        ("[conv] xnor=1", "does not support"),
+        ("[conv] coordconv=1", "does not support"),
         ("[conv] groups=2", "must divide"),
-        ("[conv] size=9", "larger than its 8x8x3 input"),
+        ("[conv] size=9", "larger than its input, which is 8 across"),
         ("[convolution]", 'did you mean "convolutional"'),
         ("[conv] [route] layers=1", "layers 0 to 0"),
         ("[conv] [max] stride=2 [route] layers=0,1 [conv]", "different sizes"),
@@ -89,22 +90,25 @@ def test_impossible_layers_are_refused(layers, message):
 
 def test_training_keys_do_not_stop_inference():
     network = network_from(
-        "[net] width=4 height=4 channels=1 cutmix=1 momentum=0,9 [conn] [softmax]"
+        "[net] width=4 height=4 channels=1 attention=1 momentum=0,9 [conn] [softmax]"
     )
-    with pytest.raises(DarkpyError, match="cutmix=1: darkpy cannot train"):
+    with pytest.raises(DarkpyError, match="attention=1: darkpy cannot train"):
         read_settings(network)
 
 
 def test_short_counter_weights_equal_clean_ones():
     network = Network.read(CFG)
     np.testing.assert_equal(
-        *(network.load_arrays(WEIGHTS.with_stem(n)) for n in ("clean", "short-counter"))
+        *(load_arrays(network, WEIGHTS.with_stem(n)) for n in ("clean", "short-counter"))
     )
 
 
 def test_a_backbone_starts_training_but_cannot_detect(caplog):
     network, backbone = Network.read(CFG), AWKWARD / "weights/backbone.conv.2"
-    arrays, clean = network.load_arrays(backbone, allow_backbone=True), network.load_arrays(WEIGHTS)
+    arrays, clean = (
+        load_arrays(network, backbone, allow_backbone=True),
+        load_arrays(network, WEIGHTS),
+    )
     assert [np.array_equal(arrays[p], clean[p]) for p in clean if p.role == "weights"] == [
         True,
         False,
@@ -121,12 +125,12 @@ def test_a_backbone_starts_training_but_cannot_detect(caplog):
 )  # fmt: skip
 def test_bad_weights_are_refused(name, message):
     with pytest.raises(DarkpyError, match=message):
-        Network.read(CFG).load_arrays(WEIGHTS.with_stem(name), allow_backbone=True)
+        load_arrays(Network.read(CFG), WEIGHTS.with_stem(name), allow_backbone=True)
 
 
 def test_saved_weights_have_darknets_bytes(tmp_path):
     network = Network.read(CFG)
-    network.save_arrays(tmp_path / "w", network.load_arrays(WEIGHTS), seen=2**33)
+    save_arrays(network, tmp_path / "w", load_arrays(network, WEIGHTS), seen=2**33)
     assert (tmp_path / "w").read_bytes() == struct.pack(
         "<iiiQ", 0, 2, 5, 2**33
     ) + WEIGHTS.read_bytes()[20:]
@@ -147,8 +151,8 @@ def test_weights_round_trip(tmp_path, layers):
     text = "".join(f" {kind}={count} batch_normalize={norm}" for kind, count, norm in layers)
     network = network_from("[net] width=3 height=2 channels=2" + text)
     arrays = random_arrays(network, np.random.default_rng(0))
-    network.save_arrays(tmp_path / "w", copied(arrays), 0)
-    np.testing.assert_equal(network.load_arrays(tmp_path / "w"), arrays)
+    save_arrays(network, tmp_path / "w", copied(arrays), 0)
+    np.testing.assert_equal(load_arrays(network, tmp_path / "w"), arrays)
 
 
 def test_a_connected_network_cannot_be_resized(tmp_path):
@@ -278,7 +282,7 @@ def test_fuzzed_labels_weights_and_data_files_are_sound_or_refused(tmp_path, edi
     boxes = labels_of(mutated(AWKWARD / "labels/clean.txt", edits, tmp_path))[0].boxes
     assert ((boxes >= 0) & (boxes <= 1)).all()
     with contextlib.suppress(DarkpyError):
-        arrays = Network.read(CFG).load_arrays(mutated(WEIGHTS, edits, tmp_path), True)
+        arrays = load_arrays(Network.read(CFG), mutated(WEIGHTS, edits, tmp_path), True)
         assert all(np.isfinite(array).all() for array in arrays.values())
     with contextlib.suppress(DarkpyError):
         data = DataFile(mutated(AWKWARD / "dataset/obj.data", edits, tmp_path))

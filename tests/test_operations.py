@@ -1,68 +1,20 @@
-"""The engine against `reference`: forward values, and gradients by finite differences."""
+"""Convolution by each algorithm, and the layers that every YOLO has."""
 
 import numpy as np
 import pytest
 import reference
-from helpers import copied, network_from, random_arrays, relative_error
+from checks import check, conv, net, trainer
+from helpers import network_from, random_arrays, relative_error
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from darkpy.backends.cpu.convolution import costs, lower
-from darkpy.backends.cpu.inference import Inference
 from darkpy.backends.cpu.kernels.tilings import TILINGS, matrices
-from darkpy.backends.cpu.training import Optimiser, Training
 from darkpy.errors import CfgError
 from darkpy.layers.activations import ACTIVATIONS
+from darkpy.layers.storage import initial_arrays
 
 pytestmark = pytest.mark.usefixtures("checked")
-
-
-def conv(filters, size=3, more="", activation="leaky"):
-    return f" [convolutional] filters={filters} size={size} {more} pad=1 activation={activation} "
-
-
-def net(width, height, channels=3):
-    return f"[net] width={width} height={height} channels={channels} "
-
-
-def trainer(network, arrays, batch, threads=2):
-    engine = Training(network.graph, copied(arrays), network.gains, Optimiser(batch, 0, 0), threads)
-    engine.resize(network.graph, batch)
-    return engine
-
-
-def check(text, batch=2, threads=2):
-    """Returns the labels of the steps that ran."""
-    rng, network = np.random.default_rng(0), network_from(text)
-    graph, arrays = network.graph, random_arrays(network, rng)
-    x = rng.uniform(-1, 1, (batch, *graph.input.shape)).astype(np.float32)
-    inference = Inference(graph, copied(arrays), threads)
-    assert relative_error(inference.forward(x)[0], reference.forward(graph, arrays, x)[0]) < 1e-4
-
-    engine = trainer(network, arrays, batch, threads)
-    (expected,) = reference.forward(graph, arrays, x, training=True)
-    upstream = rng.standard_normal(expected.shape)
-    for _ in range(2):  # gradients add up, and nothing stale survives a pass
-        engine.forward(x, 0, 0.1)
-        assert relative_error(engine.outputs[0].transpose(0, 3, 1, 2), expected) < 1e-4
-        engine.deltas[0][:] = upstream.transpose(0, 2, 3, 1) / 2
-        engine.backward()
-    gradients = engine.parameter_deltas()
-    largest = max(np.linalg.norm(gradients[parameter]) for parameter in network.gains)
-    for parameter in network.gains:
-        direction = rng.standard_normal(parameter.shape)
-        ahead, behind = (
-            reference.forward(
-                graph, arrays | {parameter: arrays[parameter] + step * direction}, x, True
-            )[0]
-            for step in (1e-8, -1e-8)
-        )
-        slope = ((ahead - behind) * upstream).sum() / 2e-8
-        tolerance = 1e-3 * np.linalg.norm(gradients[parameter]) + 1e-5 * largest + 1e-6
-        assert abs((gradients[parameter] * direction).sum() - slope) < tolerance, parameter
-    return {
-        step.label for step in engine.program.steps + inference.plan(batch, threads).program.steps
-    }
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
@@ -243,7 +195,7 @@ def test_dropout_scales_survivors_and_masks_their_gradient():
 def test_batch_statistics_survive_a_large_mean():
     network = network_from(net(64, 64, 1) + conv(1, 1, "batch_normalize=1", "linear"))
     x = 1000 + np.random.default_rng(0).standard_normal((2, 1, 64, 64), np.float32)
-    arrays = network.initial_arrays()
+    arrays = initial_arrays(network)
     *_, variance, weights = (entry.parameter for entry in network.stored)
     arrays[weights][:] = 1
     engine = trainer(network, arrays, 2)

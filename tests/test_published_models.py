@@ -11,6 +11,7 @@ from PIL import Image
 
 import darkpy
 from darkpy.layers.network import Network
+from darkpy.layers.storage import load_arrays
 
 DETECTORS = (
     "yolo-fastest-1.1",
@@ -49,7 +50,7 @@ def test_fast_algorithms_agree_with_direct_convolution(shared, name):
     model = darkpy.load(cfg, weights)
     graph = model.network.graph
     x = np.random.default_rng(0).random((1, *graph.input.shape), np.float32)
-    expected = reference.forward(graph, model.network.load_arrays(weights), x)
+    expected = reference.forward(graph, load_arrays(model.network, weights), x)
     for ours, exact in zip(model.forward(x), expected, strict=True):
         assert relative_error(ours, exact) < 1e-4
 
@@ -91,15 +92,10 @@ def test_lenet_reads_digits(shared):
 def test_a_header_that_lies_about_its_length(shared):
     cfg, weights = shared / "models/number-lenet/number_lenet.cfg", "number_lenet_6673.weights"
     network = darkpy.load(cfg).network
-    biases = network.load_arrays(cfg.with_name(weights))[network.stored[0].parameter]
+    biases = load_arrays(network, cfg.with_name(weights))[network.stored[0].parameter]
     assert biases.tobytes() == cfg.with_name(weights).read_bytes()[16:80]
 
 
-def test_published_cfgs_load_or_are_refused_by_line(shared):
-    loaded = 0
-    for cfg in shared.glob("cfg/*/*.cfg"):
-        try:
-            loaded += bool(Network.read(cfg))
-        except darkpy.DarkpyError as problem:
-            assert "does not support" in str(problem)
-    assert loaded > 100
+def test_every_published_cfg_loads(shared):
+    """scripts/check_cfgs.py also runs and trains each, which takes minutes."""
+    assert len([Network.read(cfg) for cfg in shared.glob("cfg/*/*.cfg")]) > 150

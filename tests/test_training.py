@@ -14,6 +14,7 @@ import darkpy
 from darkpy import DarkpyError
 from darkpy.backends.cpu.training import Optimiser, Training
 from darkpy.layers.network import Network
+from darkpy.layers.storage import load_arrays
 from darkpy.training.schedule import Budget, Schedule, Sizes
 
 BODY = (
@@ -89,7 +90,7 @@ def test_frozen_layers_run_as_at_inference_and_the_average_follows():
     rng = np.random.default_rng(0)
     start, x = random_arrays(network, rng), rng.random((2, 3, 9, 9), np.float32)
     optimiser = Optimiser(2, 0, 0, ema_alpha=0.1)
-    engine = Training(network.graph, copied(start), network.gains, optimiser, 2, frozen=3)
+    engine = Training(network.graph, copied(start), network.rates, optimiser, 2, frozen=3)
     engine.resize(network.graph, 2)
     history = [start]
     for iteration in 1, 2, 3:
@@ -111,7 +112,7 @@ def test_untrained_layers_are_not_frozen(shapes, tmp_path, caplog):
     first = darkpy.train(cfg, shapes, out=tmp_path / "a", max_batches=2)
     assert "not frozen" in caplog.text
     second = darkpy.train(cfg, shapes, first.final, out=tmp_path / "b", max_batches=2)
-    before, after = (Network.read(cfg).load_arrays(run.final) for run in (first, second))
+    before, after = (load_arrays(Network.read(cfg), run.final) for run in (first, second))
     assert {p.layer for p in before if not np.array_equal(before[p], after[p])} == {3}
 
 
@@ -122,7 +123,7 @@ def test_adam_and_frozen_layers():
     rng = np.random.default_rng(0)
     expected = random_arrays(network, rng)
     engine = Training(
-        network.graph, copied(expected), network.gains, Optimiser(2, 0.9, 0.1, (0.8, 0.9, 1e-6)), 1
+        network.graph, copied(expected), network.rates, Optimiser(2, 0.9, 0.1, (0.8, 0.9, 1e-6)), 1
     )
     engine.resize(network.graph, 2)
     mean, square = (dict.fromkeys(expected, 0.0) for _ in range(2))
@@ -222,7 +223,7 @@ def test_rolling_statistics_are_right_after_a_short_run(tmp_path):
     )
     cfg = write_cfg(tmp_path / "a.cfg", text)
     result = darkpy.train(cfg, tmp_path / "a.data", out=tmp_path, max_batches=100)
-    *_, mean, variance, weights = Network.read(cfg).load_arrays(result.final).values()
+    *_, mean, variance, weights = load_arrays(Network.read(cfg), result.final).values()
     np.testing.assert_allclose(mean, weights.ravel() * (pixels / 255).mean(), rtol=0.01)
     np.testing.assert_allclose(variance, weights.ravel() ** 2 * (pixels / 255).var(), rtol=0.01)
     assert result.best_score == 1

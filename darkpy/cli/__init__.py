@@ -22,6 +22,8 @@ COMMANDS = {
     "test": "learn",
     "summary": "inspect",
     "bench": "inspect",
+    "generate": "text",
+    "weights": "weights",
     "models": "published",
     "pull": "published",
     "demo": "demo",

@@ -58,9 +58,13 @@ image_options = _stacked(
 )
 
 
-def printable(text: str) -> str:
+def printable(text: str, keep: str = "") -> str:
     """With control characters spelled out, so that a name cannot drive the terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+    return re.sub(
+        r"[\x00-\x09\x0b-\x1f\x7f-\x9f]",
+        lambda match: match[0] if match[0] in keep else repr(match[0])[1:-1],
+        text,
+    )
 
 
 def kind_of(argument: str) -> str | None:
@@ -78,6 +82,8 @@ def sort_files(arguments: Iterable[str], required: str, optional: str = "") -> d
     others = []
     for argument in arguments:
         kind = kind_of(argument)
+        if kind == "names" and "names" not in wanted and argument.lower().endswith(".txt"):
+            kind = "data"  # a text to learn from
         if kind not in wanted:
             others.append(argument)
         elif files[kind]:

@@ -1,6 +1,7 @@
 """`darkpy summary` and `darkpy bench`."""
 
 import json
+import sys
 from collections import Counter
 from typing import Any
 
@@ -10,8 +11,10 @@ from darkpy.backends.cpu import profile
 from darkpy.backends.cpu.training import Training
 from darkpy.cli import common
 from darkpy.graph import ops
+from darkpy.graph.graph import Node
 from darkpy.layers.network import Network
-from darkpy.model import choose_threads, load, parse_size
+from darkpy.layers.storage import initial_arrays, load_arrays
+from darkpy.model import Model, choose_threads, load, parse_size
 from darkpy.training.settings import read_settings
 
 
@@ -21,11 +24,11 @@ def describe(network: Network, index: int) -> str:
     for op in (node.op for node in network.graph.nodes if node.layer == index):
         if isinstance(op, ops.Convolution) and layer.kind == "convolutional":
             words += [
-                "{}x{}".format(*op.weights.shape[2:]) + f"/{op.stride[1]}" * (op.stride[1] > 1)
+                "{}x{}".format(*op.weights.shape[:1:-1]) + f"/{op.stride[1]}" * (op.stride[1] > 1)
             ]
             words += [f"groups={op.groups}"] * (op.groups > 1)
         elif isinstance(op, ops.MaxPool):
-            words += [f"{op.size}x{op.size}/{op.stride[1]}"]
+            words += [f"{op.size[1]}x{op.size[0]}/{op.stride[1]}"]
         elif isinstance(op, ops.BatchNorm):
             words += ["bn"]
     options = layer.section.options
@@ -34,27 +37,58 @@ def describe(network: Network, index: int) -> str:
     )
 
 
+def operation_names(node: Node) -> list[str]:
+    op = node.op
+    if not isinstance(op, ops.Convolution):
+        name = op.name if isinstance(op, ops.Activation) else type(op).__name__.lower()
+        return [name] + ["add"] * (isinstance(op, ops.Multiply) and len(node.inputs) == 3)
+    names = ["depthwise" if op.depthwise else "convolution"]
+    names += [op.activation.name] * (op.activation != ops.LINEAR)
+    names += ["multiply" if op.multiplies else "add"] * (len(node.inputs) > 1)
+    return names + [type(op.pool).__name__.lower()] * bool(op.pool)
+
+
+def print_plan(network: Network) -> None:
+    """An operation has no step if it is a view of another map, or joins the step before."""
+    model = Model(network, initial_arrays(network), None, choose_threads(None, "cpu"))
+    rows = [
+        [
+            str(nodes[0].layer),
+            " + ".join(n for node in nodes for n in operation_names(node)),
+            ", ".join(labels) or "-",
+            str(nodes[-1].output.shape),
+        ]
+        for nodes, labels in model.engine.plan(1, model.threads).lowered
+    ]
+    common.print_table(["#", "operations", "steps", "output"], rows, left=3)
+
+
 @click.command(short_help="List a network's layers.")
 @click.argument("arguments", nargs=-1, metavar="CFG [WEIGHTS]")
+@click.option("--plan", is_flag=True, help="List the fused steps that inference runs instead.")
 @common.model_option
 @common.size_option
 @common.lineage_option
 def summary(
-    arguments: tuple[str, ...], named: str | None, size: str | None, lineage: str | None
+    arguments: tuple[str, ...], plan: bool, named: str | None, size: str | None, lineage: str | None
 ) -> None:
     """Print each layer's shape, parameters and FLOPs. With WEIGHTS, check that they fit."""
     files = common.sort_files(common.with_model(arguments, named), "cfg", "weights")
     network = Network.read(files["cfg"], parse_size(size) if size else None, lineage)
     if files["weights"]:
-        network.load_arrays(files["weights"], allow_backbone=True)
+        load_arrays(network, files["weights"], allow_backbone=True)
+    if plan:
+        print_plan(network)
+        return
     parameters: Counter[int] = Counter()
     flops: Counter[int] = Counter()
     for node in network.graph.nodes:
-        parameters[node.layer] += sum(parameter.size for parameter in node.parameters)
         flops[node.layer] += node.flops
+    for parameter in network.parameters:
+        parameters[parameter.layer] += parameter.size
     rows = [
         [str(i), layer.kind, describe(network, i), str(layer.output.shape)]
-        + [f"{parameters[i]:,}", f"{flops[i] / 1e6:,.1f}"] * bool(parameters[i])
+        + [f"{parameters[i]:,}", f"{flops[i] / 1e6:,.1f}"] * bool(parameters[i] + flops[i])
         for i, layer in enumerate(network.layers)
     ]
     common.print_table(["#", "layer", "", "output", "parameters", "MFLOP"], rows, left=3)
@@ -105,18 +139,19 @@ def bench(
             read_settings(network),
             choose_threads(engine["threads"], engine["device"]),
         )
-        arrays = network.load_arrays(files["weights"], allow_backbone=True)
+        arrays = load_arrays(network, files["weights"], allow_backbone=True)
         training = Training(
-            network.graph, arrays, network.gains, settings.optimiser, threads, settings.frozen
+            network.graph, arrays, network.rates, settings.optimiser, threads, settings.frozen
         )
-        batch = batch or settings.mini_batch
-        training.resize(network.graph, batch)
-        program = training.program
+        batch = batch * network.time_steps if batch else settings.mini_batch
+        training.resize(network.graph, batch, network.time_steps, sys.maxsize)
+        program, graph = training.program, network.graph
     else:
         model = load(**files, size=size, **engine)
         network, batch = model.network, batch or 1
         program = model.engine.plan(batch, model.threads).program
-    timing = profile.measure(program, network.graph, batch, train, seconds)
+        graph = network.graph._replace(outputs=model.engine.graph.outputs)
+    timing = profile.measure(program, graph, batch, train, seconds)
     if as_json:
         print(
             json.dumps(timing._asdict() | {"layers": [layer._asdict() for layer in timing.layers]})

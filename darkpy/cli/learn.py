@@ -15,7 +15,7 @@ from darkpy.cli import common
 from darkpy.training import evaluation, trainer
 from darkpy.training.metrics import METRICS
 
-SCORE_NAMES = {"map50": "mAP@0.5", "top1": "top-1"}
+SCORE_NAMES = {"map50": "mAP@0.5", "top1": "top-1", "nats": "nats/character"}
 LOG_SECONDS = 10  # between progress lines when stderr is not a terminal
 
 
@@ -74,7 +74,10 @@ def train_with_display(**options: Any) -> trainer.Result:
 @click.option("--seed", type=int, help="Seed of every random draw [default: 0].")
 @common.engine_options
 def train(arguments: tuple[str, ...], **options: Any) -> None:
-    """Train CFG on DATA, from nothing or from WEIGHTS. Ctrl-C saves a checkpoint."""
+    """Train CFG on DATA, from nothing or from WEIGHTS. Ctrl-C saves a checkpoint.
+
+    For a character model, DATA is a .txt file.
+    """
     train_with_display(**common.sort_files(arguments, "cfg data", "weights"), **options)
 
 
@@ -109,6 +112,8 @@ def test(arguments: tuple[str, ...], named: str | None, as_json: bool, **options
     )
     if as_json:
         print(json.dumps(scores))
+    elif "nats" in scores:
+        print(f"{scores['nats']:.3f} nats a character on the last {scores['characters']:,} bytes")
     elif "map50" in scores:
         rows = [
             [row["name"], str(row["truths"]), f"{row['ap50']:.2%}"] for row in scores["classes"]

@@ -87,6 +87,7 @@ def picture_paths(images: list[str], folder: Path) -> list[Path]:
 @click.option(
     "--nms", default=0.45, show_default=True, help="Overlap above which the weaker box is dropped."
 )
+@click.option("--hier", default=0.5, show_default=True, help="How sure to be of a class in a tree.")
 @click.option(
     "--out", type=Path, help="Folder for drawn pictures [default: predictions; with --json, none]."
 )
@@ -94,7 +95,7 @@ def picture_paths(images: list[str], folder: Path) -> list[Path]:
 @common.engine_options
 def detect(
     arguments: tuple[str, ...], named: str | None, thresh: float, nms: float, out: Path | None,
-    letterbox: bool | None, as_json: bool, **options: Any,
+    hier: float, letterbox: bool | None, as_json: bool, **options: Any,
 ) -> None:  # fmt: skip
     """Find objects in each SOURCE: an image, a folder or a quoted pattern such as "*.jpg"."""
     model, images = open_model(arguments, named, options)
@@ -106,7 +107,7 @@ def detect(
 
     def work(index: int, threads: int) -> Report:
         pixels = model.read(images[index])
-        found = model.detect_one(pixels, thresh, nms, letterbox, threads)
+        found = model.detect_one(pixels, thresh, nms, letterbox, threads, hier)
         title = f"{images[index]}: {len(found)} object{'s' * (len(found) != 1)}"
         if pictures:
             from darkpy.vision.drawing import draw

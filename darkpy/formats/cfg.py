@@ -136,3 +136,18 @@ def read_cfg(path: Path) -> list[Section]:
     if len(sections) - 1 > limits.LAYERS:
         raise CfgError(f"{path}: {len(sections) - 1} layers; the limit is {limits.LAYERS}")
     return sections
+
+
+def edited(sections: list[Section], changes: dict[Section, dict[str, object]]) -> str:
+    """The file's text with keys set, added, or for None removed. Its comments stay."""
+    lines = [[line] for line in read_lines(sections[0].path, limits.CFG_BYTES, CfgError)]
+    ends = [*(section.line - 1 for section in sections[1:]), len(lines)]
+    for section, end in zip(sections, ends, strict=True):
+        for key, value in changes.get(section, {}).items():
+            for old in lines[section.line : end]:
+                if old and "".join(old[0].split()).lower().startswith(f"{key}="):
+                    old.clear()
+            if value is not None:
+                line = section.options[key].line if key in section.options else section.line
+                lines[line - 1].append(f"{key}={value}")
+    return "\n".join(line for group in lines for line in group)

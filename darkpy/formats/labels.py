@@ -14,6 +14,7 @@ from darkpy.formats.cfg import NUMBER
 from darkpy.formats.files import read_lines
 
 IMAGE_FOLDERS = "images", "JPEGImages", "raw"
+NO_BOX = 999999.0  # Darknet's coordinates for a label that is only a class
 LARGEST_SIDE = 1.5  # of the image's; rounding and sloppy boxes overshoot, but not by this much
 
 
@@ -41,8 +42,11 @@ def find_label(image: Path) -> Path | None:
     return None
 
 
-def read_labels(path: Path, classes: int, faults: list[str]) -> Labels:
-    """Boxes are clipped to the image. Each line that cannot be trusted is added to `faults`."""
+def read_labels(path: Path, classes: int, faults: list[str], boxless: bool = False) -> Labels:
+    """Boxes are clipped to the image. Each line that cannot be trusted is added to `faults`.
+
+    With `boxless`, an empty box in the top left corner labels the whole image, as in YOLO9000.
+    """
     rows, empty = [], []
     try:
         lines = read_lines(path, limits.LABEL_BYTES, DataError)
@@ -57,6 +61,8 @@ def read_labels(path: Path, classes: int, faults: list[str]) -> Labels:
             continue
         if row and row[2] > 0 and row[3] > 0:
             rows.append(row)
+        elif row and boxless and not any(row[:4]):
+            rows.append((*[NO_BOX] * 4, row[4]))
         elif row:
             empty.append(number)
     return Labels(np.array(rows, np.float32).reshape(-1, 5), empty)

@@ -14,6 +14,7 @@ from darkpy.errors import WeightsError
 from darkpy.formats.files import identify_impostor, reason, replacing
 
 Array = NDArray[np.float32]
+PJREDDIE, ALEXEYAB = (0, 2, 0), (0, 2, 5)  # the versions that their last releases write
 
 
 class Entry(NamedTuple):
@@ -23,42 +24,59 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Contents(NamedTuple):
-    arrays: list[Array]  # fewer than were asked for, if the file is a backbone
-    seen: int  # images trained on
-    from_2015: bool  # connected layers' matrices are stored [inputs][outputs]
+class Header(NamedTuple):
+    version: tuple[int, ...]  # major, minor, revision; in 2015, the bits of three float settings
+    counter: bytes  # the images trained on, in four or eight bytes
+    size: int  # of the whole file
+
+    @property
+    def from_2015(self) -> bool:
+        """Connected layers' matrices are then stored [inputs][outputs]."""
+        return max(self.version[:2]) > 1000
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """Some files that claim the 64-bit counter have the short one; only their size tells."""
+        return (16,) if self.from_2015 or 10 * self.version[0] + self.version[1] < 2 else (20, 16)
+
+    def fits(self, entries: list[Entry]) -> bool:
+        return self.size - sum(4 * math.prod(entry.shape) for entry in entries) in self.lengths
 
 
-def read_weights(path: Path, entries: list[Entry], allow_backbone: bool = False) -> Contents:
+def read_header(path: Path) -> Header:
     try:
         with path.open("rb") as file:
             start, size = file.read(200), path.stat().st_size
-            if problem := identify_impostor(start):
-                raise WeightsError(f"{path}: {problem}")
-            if size < 16:
-                state = "too short to hold a header" if size else "empty"
-                raise WeightsError(f"{path}: the file is {state}; download or copy it again")
-            major, minor = struct.unpack_from("<ii", start)
-            from_2015 = major > 1000 or minor > 1000  # these words were float settings then
-            # Some files that claim the 64-bit counter have the short one; only their size tells.
-            headers = (16,) if from_2015 or 10 * major + minor < 2 else (20, 16)
-            header, count = _match_size(path, size, headers, entries, allow_backbone)
-            file.seek(header)
-            arrays = []
+    except (OSError, ValueError) as problem:
+        raise WeightsError(f"{path}: {reason(problem)}") from None
+    if impostor := identify_impostor(start):
+        raise WeightsError(f"{path}: {impostor}")
+    if size < 16:
+        state = "too short to hold a header" if size else "empty"
+        raise WeightsError(f"{path}: the file is {state}; download or copy it again")
+    return Header(struct.unpack_from("<iii", start), start[12:20], size)
+
+
+def read_weights(path: Path, entries: list[Entry], allow_backbone: bool = False) -> list[Array]:
+    """Fewer arrays than were asked for, if the file is a backbone."""
+    header, arrays = read_header(path), []
+    length, count = _match_size(path, header.size, header.lengths, entries, allow_backbone)
+    try:
+        with path.open("rb") as file:
+            file.seek(length)
             for entry in entries[:count]:
                 array = np.empty(entry.shape, "<f4")
                 if file.readinto(array.data) != array.nbytes:
                     raise WeightsError(f"{path}: the file changed while it was being read")
                 if not np.isfinite(array).all():
                     raise WeightsError(
-                        f"{path}: layer {entry.layer} holds NaN or infinite values, "
-                        "so the run that "
-                        "wrote it diverged; use an earlier checkpoint"
+                        f"{path}: layer {entry.layer} holds NaN or infinite values, so the run "
+                        "that wrote it diverged; use an earlier checkpoint"
                     )
                 arrays.append(array)
-    except (OSError, ValueError) as problem:
+    except OSError as problem:
         raise WeightsError(f"{path}: {reason(problem)}") from None
-    return Contents(arrays, int.from_bytes(start[12:header], "little"), from_2015)
+    return arrays
 
 
 def _match_size(
@@ -92,8 +110,10 @@ def _match_size(
     )
 
 
-def write_weights(path: Path, arrays: Iterable[Array], seen: int) -> None:
+def write_weights(
+    path: Path, arrays: Iterable[Array], seen: int, version: tuple[int, ...] = ALEXEYAB
+) -> None:
     with replacing(path) as file:
-        file.write(struct.pack("<iiiQ", 0, 2, 5, seen))
+        file.write(struct.pack("<iiiQ", *version, seen))
         for array in arrays:
             file.write(np.ascontiguousarray(array, "<f4").data)

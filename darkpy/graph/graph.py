@@ -1,10 +1,12 @@
 """Operations wired together, in the order they run."""
 
+import math
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from darkpy.graph.ops import Convolution, Parameter, Shape
+from darkpy.graph import ops
+from darkpy.graph.ops import Parameter, Shape
 
 
 class Value:
@@ -26,11 +28,14 @@ class Node(NamedTuple):
 
     @property
     def flops(self) -> int:
-        """For one image. As in Darknet's count, only convolutions contribute."""
-        if not isinstance(self.op, Convolution):
+        """For one image. As in Darknet's count, only products with weights contribute."""
+        if isinstance(self.op, ops.MatrixProduct):
+            return 2 * self.inputs[0].shape.size * self.output.shape.width
+        if not isinstance(self.op, ops.Convolution):
             return 0
-        pixels = self.output.shape.height * self.output.shape.width * (4 if self.op.pooled else 1)
-        return 2 * self.op.weights.size * pixels
+        _, height, width = (self.inputs[0] if self.op.transposed else self.output).shape
+        pooled = math.prod(self.op.pool.size) if self.op.pool else 1
+        return 2 * self.op.weights.size * height * width * pooled
 
 
 class Graph(NamedTuple):
@@ -42,10 +47,33 @@ class Graph(NamedTuple):
         """How often each value is read; being an output counts as once."""
         return Counter([value for node in self.nodes for value in node.inputs] + self.outputs)
 
-    def needing_gradient(self, trainable: Container[Parameter]) -> set[Value]:
+    @property
+    def recurrent(self) -> bool:
+        return any(isinstance(node.op, ops.Delay) for node in self.nodes)
+
+    def needing_gradient(self, trainable: Collection[Parameter]) -> set[Value]:
         """The values that depend on a trainable parameter. Backward visits only their nodes."""
         needed: set[Value] = set()
+        first_trained = min((parameter.layer for parameter in trainable), default=math.inf)
         for node in self.nodes:
-            if needed.intersection(node.inputs) or any(p in trainable for p in node.parameters):
+            if isinstance(node.op, ops.Delay):
+                wanted = node.layer >= first_trained
+            else:
+                wanted = any(parameter in trainable for parameter in node.parameters)
+                wanted |= not needed.isdisjoint(node.inputs)
+            if wanted and not isinstance(node.op, ops.Detach):
                 needed.add(node.output)
         return needed
+
+    def segments(self) -> list[list[Node]]:
+        """The nodes, cut before and after each loop over time. A loop starts with a `Delay`."""
+        segments: list[list[Node]] = [[]]
+        waiting = 0
+        for node in self.nodes:
+            if isinstance(node.op, ops.Delay) and not waiting:
+                segments.append([])
+            segments[-1].append(node)
+            waiting += isinstance(node.op, ops.Delay) - isinstance(node.op, ops.Carry)
+            if isinstance(node.op, ops.Carry) and not waiting:
+                segments.append([])
+        return [segment for segment in segments if segment]

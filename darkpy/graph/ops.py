@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[np.float32]
 Pair = tuple[int, int]  # (along y, along x)
+SHUFFLED_STRIDE = 16  # the most neighbouring channels that kernels part within their registers
 
 
 class Shape(NamedTuple):
@@ -29,8 +30,9 @@ class Parameter(NamedTuple):
     """Names a stored array. The same layer at another input size has equal parameters."""
 
     layer: int
-    role: str  # "weights", "biases", "scales", "mean" or "variance"
+    role: str  # "weights", "biases", "scales", "mean", "variance", or the fixed "constant", "ones"
     shape: tuple[int, ...]
+    block: str = ""  # tells apart the arrays of a layer that has several of one role
 
     @property
     def size(self) -> int:
@@ -40,25 +42,40 @@ class Parameter(NamedTuple):
 Arrays = dict[Parameter, Array]
 
 
+class Rate(NamedTuple):
+    """How one parameter is trained."""
+
+    gain: float = 1.0  # multiplies the learning rate
+    clip: float = math.inf  # bounds its values' size
+    after: int = 0  # iterations for which it is left alone
+
+
 class Activation(NamedTuple):
+    """f(gain * x + shift)."""
+
     name: str
-    slope: float = 1.0  # of "leaky", which is max(slope * x, x)
+    slope: float = 1.0  # of "leaky", which is max(slope * x, x); the exponent of "power"
+    gain: float = 1.0
+    shift: float = 0.0
 
 
 LINEAR = Activation("leaky")
 
 
 class Convolution(NamedTuple):
-    """After fusion: pool(activation(convolution + bias) + second input)."""
+    """After fusion: pool(activation(convolution + bias) + or * the second input)."""
 
     weights: Parameter  # [filters, channels / groups, height, width]
     bias: Parameter | None
     stride: Pair = (1, 1)
-    padding: Pair = (0, 0)  # on each side
+    padding: Pair = (0, 0)  # before the first row and column; the output's shape tells the rest
     dilation: int = 1
     groups: int = 1
+    transposed: bool = False  # then the input has a channel for each filter; there is no bias
+    binary: bool = False  # each filter is its signs times its mean size; gradients pass straight
     activation: Activation = LINEAR
-    pooled: bool = False  # 2x2 max pooling at stride 2
+    multiplies: bool = False
+    pool: "MaxPool | SumPool | None" = None  # over squares that tile the map
 
     @property
     def depthwise(self) -> bool:
@@ -77,22 +94,48 @@ class BatchNorm(NamedTuple):
 
 
 class MaxPool(NamedTuple):
-    size: int
+    size: Pair
     stride: Pair
-    padding: int  # before the first row and column
+    padding: Pair  # before the first row and column
+
+
+class MaxIndex(NamedTuple):
+    """Given a pool's input and output: row * width + column of each first maximum. No backward."""
+
+    pool: MaxPool
+
+
+class ChannelMax(NamedTuple):
+    """Each output channel is the maximum of `members` neighbours, or of as many evenly spread."""
+
+    members: int
+    adjacent: bool
+
+    def as_pool(self) -> MaxPool:
+        return MaxPool((1, self.members), (1, self.members), (0, 0))
 
 
 class SumPool(NamedTuple):
     """Sums of blocks that tile the input, times `scale`."""
 
-    block: Pair
+    size: Pair
     scale: float
+
+
+Taps = tuple[tuple[tuple[int, float], ...], ...]  # for each output, its (input, weight) pairs
+
+
+class Resample(NamedTuple):
+    """Weighted sums along each axis: average pooling, interpolation, blurring and padding."""
+
+    rows: Taps
+    columns: Taps
 
 
 class Upsample(NamedTuple):
     """Each value times `scale`, repeated over a block."""
 
-    block: Pair
+    size: Pair
     scale: float
 
 
@@ -117,6 +160,56 @@ class Flatten(NamedTuple):
     """The values in channel, row, column order, as the channels of one pixel."""
 
 
+class Permute(NamedTuple):
+    """x.reshape(view).transpose(order), reshaped to the output. It does not touch the batch."""
+
+    view: tuple[int, ...]
+    order: tuple[int, ...]
+
+    def inverse(self) -> "Permute":
+        view = tuple(self.view[axis] for axis in self.order)
+        return Permute(view, tuple(map(self.order.index, range(len(view)))))
+
+
+class MatrixProduct(NamedTuple):
+    """Channel by channel, each a matrix of `height` rows."""
+
+    transposed: tuple[bool, bool]  # whether each input holds its operands' transposes
+
+
+class Lookup(NamedTuple):
+    """Straight lines between values that are evenly spaced from `low` to `high`; flat beyond."""
+
+    values: tuple[float, ...]
+    low: float
+    high: float
+
+
+class Learned(NamedTuple):
+    """A parameter [channels, height, width], the same for every image. It has no input."""
+
+    values: Parameter
+
+
+class Detach(NamedTuple):
+    """A copy through which no gradient passes."""
+
+
+class Delay(NamedTuple):
+    """What its `Carry` was given one time step ago. It has no input.
+
+    The nodes from here to there run once for each time step; a batch is [time steps, sequences].
+    """
+
+    name: str  # within its layer
+
+
+class Carry(NamedTuple):
+    """Hands its input on to the `Delay` of the same name. Its output is not for reading."""
+
+    name: str
+
+
 class Add(NamedTuple):
     """alpha * first input + beta * second input."""
 
@@ -125,28 +218,29 @@ class Add(NamedTuple):
 
 
 class Multiply(NamedTuple):
-    """The first input times the second, which has one pixel or one channel."""
+    """The first input times the second, which may have one pixel or one channel; plus any third."""
 
 
 class Softmax(NamedTuple):
-    """Over each of `groups` equal runs of channels.
+    """Over each run of channels from one edge to the next.
 
     As in Darknet, backward hands the gradient on unchanged: the loss that follows is cross-entropy,
     and states its gradient with respect to this operation's input.
     """
 
-    groups: int = 1
+    edges: tuple[int, ...]
     temperature: float = 1.0
 
 
 class ChannelNorm(NamedTuple):
-    """f(x) / (1e-4 + the sum of f(x) over channels)."""
+    """f(x) / (1e-4 + the sum of f(x) over channels); or, if "euclidean", x over its length."""
 
     kind: str  # f is "rectified": relu(x); "exponential": exp(x); "shifted": exp(x - max(x))
 
 
 class Dropout(NamedTuple):
     probability: float
+    block: int = 0  # if set, a channel loses one square, whose side grows to this during a run
 
 
 class Crop(NamedTuple):
@@ -159,14 +253,24 @@ Operation = (
     Activation
     | Add
     | BatchNorm
+    | Carry
+    | ChannelMax
     | ChannelNorm
     | Concat
     | Convolution
     | Crop
+    | Delay
+    | Detach
     | Dropout
     | Flatten
+    | Learned
+    | Lookup
+    | MatrixProduct
+    | MaxIndex
     | MaxPool
     | Multiply
+    | Permute
+    | Resample
     | Softmax
     | Spread
     | SumPool

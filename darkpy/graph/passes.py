@@ -10,14 +10,14 @@ from darkpy.graph import ops
 from darkpy.graph.graph import Graph, Node, Value
 from darkpy.graph.ops import LINEAR, Arrays
 
-HALVING_POOL = ops.MaxPool(2, (2, 2), 0)
+LARGEST_FUSED_POOL = 4  # its side
 
 
 def prune(graph: Graph) -> Graph:
     """Drop the nodes that no output depends on."""
     live, kept = set(graph.outputs), []
     for node in reversed(graph.nodes):
-        if node.output in live:
+        if node.output in live or isinstance(node.op, ops.Delay | ops.Carry):
             live.update(node.inputs)
             kept.append(node)
     return graph._replace(nodes=kept[::-1])
@@ -36,11 +36,12 @@ def _cascade_pools(graph: Graph) -> Graph:
     pooled: dict[Value, dict[int, Value]] = {}  # for each source, its maxima by the window's radius
     nodes = []
     for node in graph.nodes:
-        radius = node.op.padding if isinstance(node.op, ops.MaxPool) else 0
-        source = node.inputs[0]
-        if not radius or node.op != _centred_pool(radius) or source.shape != node.output.shape:
+        radius = node.op.padding[0] if isinstance(node.op, ops.MaxPool) else 0
+        centred = radius and node.op == _centred_pool(radius)
+        if not centred or node.inputs[0].shape != node.output.shape:
             nodes.append(node)
             continue
+        source = node.inputs[0]
         known = pooled.setdefault(source, {0: source})
         reached = max(r for r in known if r < radius)
         while reached < radius:
@@ -53,20 +54,27 @@ def _cascade_pools(graph: Graph) -> Graph:
 
 
 def _centred_pool(radius: int) -> ops.MaxPool:
-    return ops.MaxPool(2 * radius + 1, (1, 1), radius)
+    return ops.MaxPool((2 * radius + 1,) * 2, (1, 1), (radius, radius))
 
 
 def for_training(graph: Graph, frozen: int = 0) -> Graph:
     """Fuse activations into batch norm. The first `frozen` layers become as `for_inference`."""
 
     def merge(first: Node, second: Node) -> Node | None:
-        return (_into_convolution if second.layer < frozen else _into_batch_norm)(first, second)
+        into = _into_convolution if second.layer < frozen else _into_batch_norm
+        return into(first, second) or _into_product(first, second)
+
+    def idle(node: Node) -> bool:
+        if node.layer < frozen:
+            return isinstance(node.op, ops.Dropout | ops.Detach)
+        # Ones are there only for batch norm to be folded into.
+        return [parameter.role for parameter in node.parameters] == ["ones"]
 
     source: dict[Value, Value] = {}
     nodes = []
     for node in prune(graph).nodes:
         inputs = tuple(source.get(value, value) for value in node.inputs)
-        if isinstance(node.op, ops.Dropout) and node.layer < frozen:
+        if idle(node):
             source[node.output] = inputs[0]
         else:
             nodes.append(node._replace(inputs=inputs))
@@ -77,15 +85,12 @@ def for_training(graph: Graph, frozen: int = 0) -> Graph:
 def fold_batch_norm(nodes: list[Node], arrays: Arrays) -> None:
     """Move each batch norm's effect into the weights before it and its own biases, in place."""
     producers = {node.output: node.op for node in nodes}
-    for node in nodes:
-        if isinstance(norm := node.op, ops.BatchNorm):
-            variance = np.maximum(arrays[norm.variance], 0)  # real files hold -7e-44
-            deviation = (
-                np.sqrt(variance) + 1e-6 if norm.old_denominator else np.sqrt(variance + 1e-5)
-            )
-            gain = arrays[norm.scales] / deviation
-            arrays[producers[node.inputs[0]].weights] *= gain[:, None, None, None]
-            arrays[norm.biases] -= arrays[norm.mean] * gain
+    for norm, node in {node.op: node for node in nodes if type(node.op) is ops.BatchNorm}.items():
+        variance = np.maximum(arrays[norm.variance], 0)  # real files hold -7e-44
+        deviation = np.sqrt(variance) + 1e-6 if norm.old_denominator else np.sqrt(variance + 1e-5)
+        gain = arrays[norm.scales] / deviation
+        arrays[producers[node.inputs[0]].weights] *= gain[:, None, None, None]
+        arrays[norm.biases] -= arrays[norm.mean] * gain
 
 
 def _fuse(graph: Graph, merge: Callable[[Node, Node], Node | None]) -> Graph:
@@ -105,29 +110,52 @@ def _fuse(graph: Graph, merge: Callable[[Node, Node], Node | None]) -> Graph:
 
 def _into_convolution(first: Node, second: Node) -> Node | None:
     conv, op = first.op, second.op
-    if not isinstance(conv, ops.Convolution) or conv.pooled or len(first.inputs) > 1:
+    if not isinstance(conv, ops.Convolution) or conv.transposed or conv.pool or first.inputs[1:]:
         return None
     if isinstance(op, ops.BatchNorm):
         return first._replace(op=conv._replace(bias=op.biases))
-    if isinstance(op, ops.Activation) and conv.activation == LINEAR:
+    if _is_plain_activation(op) and conv.activation == LINEAR:
         return first._replace(op=conv._replace(activation=op))
-    if isinstance(op, ops.Add) and op == ops.Add():
-        residual = next(value for value in second.inputs if value is not first.output)
-        return first._replace(inputs=(*first.inputs, residual))
-    if isinstance(op, ops.MaxPool) and op == HALVING_POOL:
-        before, after = first.output.shape, second.output.shape
-        if (before.height, before.width) == (2 * after.height, 2 * after.width):
-            return first._replace(op=conv._replace(pooled=True))
+    multiplies = isinstance(op, ops.Multiply) and len(second.inputs) == 2
+    if (multiplies or _is_plain_sum(op)) and len({x.shape for x in second.inputs}) == 1:
+        merged = conv._replace(multiplies=multiplies)
+        return first._replace(op=merged, inputs=(*first.inputs, _other_input(first, second)))
+    if isinstance(op, ops.MaxPool | ops.SumPool) and 1 < op.size[0] <= LARGEST_FUSED_POOL:
+        side, before, after = op.size[0], first.output.shape, second.output.shape
+        regular = isinstance(op, ops.SumPool) or op == (op.size, op.size, (0, 0))
+        if regular and op.size[1] == side and before[1:] == (side * after[1], side * after[2]):
+            return first._replace(op=conv._replace(pool=op))
     return None
 
 
 def _into_batch_norm(first: Node, second: Node) -> Node | None:
-    norm, op = first.op, second.op
-    if isinstance(norm, ops.BatchNorm) and norm.activation == LINEAR:
-        return (
-            first._replace(op=norm._replace(activation=op)) if type(op) is ops.Activation else None
-        )
+    norm = first.op
+    if (
+        type(norm) is ops.BatchNorm
+        and norm.activation == LINEAR
+        and _is_plain_activation(second.op)
+    ):
+        return first._replace(op=norm._replace(activation=second.op))
     return None
+
+
+def _into_product(first: Node, second: Node) -> Node | None:
+    if type(first.op) is ops.Multiply and len(first.inputs) == 2 and _is_plain_sum(second.op):
+        inputs = *first.inputs, _other_input(first, second)
+        return first._replace(inputs=inputs, layer=second.layer)
+    return None
+
+
+def _is_plain_activation(op: ops.Operation) -> bool:
+    return isinstance(op, ops.Activation) and (op.gain, op.shift) == (1, 0)
+
+
+def _is_plain_sum(op: ops.Operation) -> bool:
+    return isinstance(op, ops.Add) and op == (1, 1)
+
+
+def _other_input(first: Node, second: Node) -> Value:
+    return next(value for value in second.inputs if value is not first.output)
 
 
 class Place(NamedTuple):

@@ -133,6 +133,105 @@ def exp(x: Vector) -> Vector:
     return (high * square + (0.999999707 * r + 1.0)) * _low_bits_as_exponent(biased)
 
 
+@intrinsic
+def _binary_exponent(typing: Any, x: Any) -> Any:
+    """The whole n for which x / 2**n lies between the roots of 1/2 and 2."""
+
+    def extract(builder: Any, x: emit.Value) -> emit.Value:
+        bits = builder.sub(
+            builder.bitcast(x, emit.INT_VECTOR), emit.INT_VECTOR([0x3F3504F3] * LANES)
+        )
+        return builder.sitofp(builder.ashr(bits, emit.INT_VECTOR([23] * LANES)), emit.VECTOR)
+
+    return vector(x), _lanewise(extract)
+
+
+@inline
+def log(x: Vector) -> Vector:
+    """For positive x = m * 2**n, by the series of log(m) in s = (m - 1) / (m + 1)."""
+    n = minimum(126.0, _binary_exponent(x))
+    m = x * _low_bits_as_exponent((1.5 * 2**23 + 127) - n)
+    s = (m - 1.0) / (m + 1.0)
+    t = s * s
+    return n * 0.6931471806 + s * (((t * (2 / 7) + 2 / 5) * t + 2 / 3) * t + 2.0)
+
+
+@intrinsic
+def lane_numbers(typing: Any) -> Any:
+    return vector(), lambda *_: emit.VECTOR([float(lane) for lane in range(LANES)])
+
+
+def _across_lanes(instruction: Callable[..., emit.Value]) -> Callable[..., Any]:
+    """An intrinsic that combines a vector's lanes, and gives the result in each of them."""
+
+    def combine(builder: Any, x: emit.Value) -> emit.Value:
+        for bit in range(LANES.bit_length() - 1):
+            partners = emit.INT_VECTOR([lane ^ (1 << bit) for lane in range(LANES)])
+            x = instruction(builder, x, builder.shuffle_vector(x, x, partners))
+        return x
+
+    return intrinsic(lambda typing, x: (vector(x), _lanewise(combine)))
+
+
+lane_sum = _across_lanes(lambda builder, a, b: builder.fadd(a, b))
+lane_maximum = _across_lanes(emit.maximum)
+
+
+def _shuffled(builder: Any, vectors: list[emit.Value], lanes: list[int]) -> list[emit.Value]:
+    """Vectors of these lanes, counting through all the given vectors."""
+    results = []
+    for first in range(0, len(lanes), LANES):
+        sources = [divmod(lane, LANES) for lane in lanes[first : first + LANES]]
+        result = emit.VECTOR(None)
+        for index in dict.fromkeys(index for index, _ in sources):
+            order = [LANES + lane if i == index else at for at, (i, lane) in enumerate(sources)]
+            result = builder.shuffle_vector(result, vectors[index], emit.INT_VECTOR(order))
+        results.append(result)
+    return results
+
+
+def _dealer(hands: Callable[[int], int]) -> Callable[..., Any]:
+    """An intrinsic that deals a tuple's lanes out in turn, and lays the hands end to end."""
+
+    @intrinsic
+    def deal(typing: Any, line: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> emit.Value:
+            count, total = hands(len(line)), LANES * len(line)
+            lanes = [lane for hand in range(count) for lane in range(hand, total, count)]
+            vectors = _shuffled(builder, cgutils.unpack_tuple(builder, values[0]), lanes)
+            return context.make_tuple(builder, line, vectors)
+
+        return line(line), generate
+
+    return deal
+
+
+unzip = _dealer(lambda vectors: vectors)  # of n vectors, the i-th gets values i, i + n, i + 2n...
+rezip = _dealer(lambda vectors: LANES)  # its inverse
+
+
+@intrinsic
+def root(typing: Any, x: Any) -> Any:
+    return vector(x), _lanewise(
+        lambda builder, x: emit.call(builder, f"llvm.sqrt.v{LANES}f32", emit.VECTOR, [x])
+    )
+
+
+@intrinsic
+def look_up(typing: Any, table: Any, positions: Any) -> Any:
+    """table[int(position)] for each lane."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> emit.Value:
+        source, result = emit.Array(context, builder, table, values[0]), emit.VECTOR(None)
+        indices = builder.fptosi(values[1], emit.INT_VECTOR)
+        for lane in map(emit.INT32, range(LANES)):
+            index = builder.zext(builder.extract_element(indices, lane), emit.INT64)
+            result = builder.insert_element(result, source.item(index), lane)
+        return result
+
+    return vector(table, vector), generate
+
+
 def locate(context: Any, builder: Any, signature: Any, values: Any) -> tuple[emit.Array, list[Any]]:
     """The array and the index tuple that an intrinsic takes as its first two arguments."""
     index = [

@@ -1,4 +1,4 @@
-"""The `activation=` key."""
+"""The `activation=` key, [activation] and [lookup]."""
 
 from darkpy.formats.cfg import Section
 from darkpy.graph import ops
@@ -20,9 +20,20 @@ ACTIVATIONS: dict[str, ops.Activation | ops.ChannelNorm] = {
 
 
 def activate(section: Section, net: Builder, x: Value, default: str = "linear") -> Value:
-    name = section.choice("activation", default, ACTIVATIONS)
+    return apply_named(net, x, section.choice("activation", default, ACTIVATIONS))
+
+
+def apply_named(net: Builder, x: Value, name: str) -> Value:
     return x if name == "linear" else net.emit(ACTIVATIONS[name], x)
 
 
 def activation(section: Section, net: Builder) -> Value:
     return activate(section, net, net.previous(section))
+
+
+def lookup(section: Section, net: Builder) -> Value:
+    values = section.numbers("table", low=-1e30)
+    low, high = section.number("low", -1, -1e30), section.number("high", 1, -1e30)
+    if len(values) < 2 or not high - low > 1e-30:
+        raise section.error("table", "needs two values or more, and a low= below high=")
+    return net.emit(ops.Lookup(tuple(values), low, high), net.previous(section))

@@ -1,39 +1,62 @@
-"""The layers that usually end a classifier: [dropout], [softmax] and [cost]."""
+"""Layers that usually end a classifier: [dropout], [softmax], [logistic], [cost], [contrastive]."""
 
 from darkpy.formats.cfg import Section
+from darkpy.formats.tree import read_tree
 from darkpy.graph import ops
 from darkpy.graph.graph import Value
 from darkpy.layers.builder import Builder
-from darkpy.layers.heads.targets import CrossEntropy, SquaredError
+from darkpy.layers.heads import targets
 
 
 def dropout(section: Section, net: Builder) -> Value:
-    net.refuse_training(section, "dropblock")
-    section.asked |= {"dropblock_size_abs", "dropblock_size_rel"}
+    x = net.previous(section)
     probability = section.number("probability", 0.5 if net.pjreddie else 0.2, 0, 0.9999)
-    y = net.emit(ops.Dropout(probability), net.previous(section))
+    share = section.number("dropblock_size_rel", 0, 0, 1)
+    side = (
+        section.integer("dropblock_size_abs", 0)
+        or int(share * x.shape.width)
+        or (1 if share else 7)
+    )
+    y = net.emit(ops.Dropout(probability, side * section.flag("dropblock")), x)
     if net.layers:  # Darknet drops in place, so routes to the layer before see it too
         net.layers[-1] = net.layers[-1]._replace(output=y)
     return y
 
 
-def softmax(section: Section, net: Builder) -> tuple[Value, CrossEntropy | None]:
-    section.refuse("tree", "spatial")
-    x = net.flatten(net.previous(section))
-    groups = section.integer("groups", 1, 1)
-    if x.shape.channels % groups:
-        raise section.error("groups", f"must divide the {x.shape.channels} inputs")
-    y = net.emit(ops.Softmax(groups, section.positive("temperature", 1)), x)
-    return y, None if section.flag("noloss") else CrossEntropy()
+def softmax(section: Section, net: Builder) -> tuple[Value, targets.CrossEntropy | None]:
+    x, temperature = net.previous(section), section.positive("temperature", 1)
+    x, temperature = (x, 1) if section.flag("spatial") else (net.flatten(x), temperature)
+    count, groups = x.shape.channels, section.integer("groups", 1, 1)
+    if count % groups:
+        raise section.error("groups", f"must divide the {count} inputs")
+    net.tree = read_tree(section, count)
+    edges = net.tree.edges.tolist() if net.tree else range(0, count + 1, count // groups)
+    y = net.emit(ops.Softmax(tuple(edges), temperature), x)
+    return y, None if section.flag("noloss") else targets.CrossEntropy(masked=bool(net.tree))
 
 
-def cost(section: Section, net: Builder) -> tuple[Value, SquaredError | CrossEntropy]:
-    kind = section.choice("type", "sse", ("sse", "masked", "smooth", "l1", "seg", "wgan"))
-    if kind not in ("sse", "masked"):
-        net.untrainable.append(section.error("type", "darkpy trains with sse and masked only"))
-    net.refuse_training(section, "smooth", "thresh")
-    scale = section.number("scale", 1)
+def logistic(section: Section, net: Builder) -> tuple[Value, targets.BinaryCrossEntropy]:
+    y = net.emit(ops.Activation("probability"), net.previous(section))
+    return y, targets.BinaryCrossEntropy()
+
+
+def cost(section: Section, net: Builder) -> tuple[Value, targets.SquaredError]:
+    kind = section.choice("type", "sse", targets.COSTS)
+    loss = targets.COSTS[kind]
     # After [softmax], both layers would send the same delta. It is counted once.
-    after_softmax = bool(net.layers) and isinstance(net.layers[-1].head, CrossEntropy)
-    loss = CrossEntropy if after_softmax else SquaredError
-    return net.previous(section), loss(scale, kind == "masked")
+    if (
+        net.layers
+        and kind in ("sse", "masked")
+        and type(net.layers[-1].head) is targets.CrossEntropy
+    ):
+        loss = targets.CrossEntropy
+    settings = {key: section.number(key, 0) for key in ("smooth", "thresh")}
+    background = section.number("noobj", 1) if kind == "seg" else 1.0
+    masked = kind == "masked" or bool(net.tree)
+    return net.previous(section), loss(section.number("scale", 1), masked, background, **settings)
+
+
+def contrastive(section: Section, net: Builder) -> Value:
+    """Its input is the embeddings, which it hands on. darkpy does not have its loss."""
+    section.asked.update(section.options)
+    return net.previous(section)

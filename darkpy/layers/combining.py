@@ -1,4 +1,4 @@
-"""Layers that bring earlier outputs together: [route], [shortcut] and [scale_channels]."""
+"""Layers that bring earlier outputs together: routes, sums and products."""
 
 from darkpy.formats.cfg import Section
 from darkpy.graph import ops
@@ -7,9 +7,7 @@ from darkpy.graph.ops import Shape
 from darkpy.layers.activations import activate
 from darkpy.layers.builder import Builder
 
-
-def take(net: Builder, x: Value, shape: Shape, first_channel: int = 0, step: int = 1) -> Value:
-    return x if shape == x.shape else net.emit(ops.Take(first_channel, step), x, shape=shape)
+LEAST_WEIGHT = 0.001  # of a shortcut's input, before normalising
 
 
 def route(section: Section, net: Builder) -> Value:
@@ -22,23 +20,46 @@ def route(section: Section, net: Builder) -> Value:
             raise section.error(
                 "groups", f"must divide the {x.shape.channels} channels of its source"
             )
-        parts.append(take(net, x, x.shape._replace(channels=channels), group * channels))
+        parts.append(net.take(x, x.shape._replace(channels=channels), group * channels))
     if len(parts) == 1:
         return parts[0]
     if len({part.shape[1:] for part in parts}) > 1:
         net.unequal_routes[net.index] = " and ".join(str(part.shape) for part in parts)
         parts = [net.flatten(part) for part in parts]
-    shape = parts[0].shape._replace(channels=sum(part.shape.channels for part in parts))
-    return net.emit(ops.Concat(), *parts, shape=shape)
+    return net.concat(*parts)
 
 
 def shortcut(section: Section, net: Builder) -> Value:
-    section.refuse("weights_type")
     alpha, beta = (section.number(key, 1, -1e30) for key in ("alpha", "beta"))
-    y = net.previous(section)
-    for source in net.sources(section, "from"):
+    y, *sources = _weighted(section, net, [net.previous(section), *net.sources(section, "from")])
+    for source in sources:
         y, alpha = _add(section, net, y, source, alpha, beta), 1
     return activate(section, net, y)
+
+
+def _weighted(section: Section, net: Builder, inputs: list[Value]) -> list[Value]:
+    """Each input times its learned factors, if the shortcut has any."""
+    kind = section.choice(
+        "weights_type", "none", ("none", "per_feature", "per_layer", "per_channel")
+    )
+    norm = section.choice("weights_normalization", "none", ("none", "relu", "avg_relu", "softmax"))
+    if kind == "none":
+        return inputs
+    count, channels = len(inputs), inputs[0].shape.channels
+    weights = net.learned("weights", Shape(count, channels if kind == "per_channel" else 1), 1)
+    if norm == "softmax":
+        weights = net.emit(ops.ChannelNorm("shifted"), weights)
+    elif norm != "none":
+        excess = net.emit(ops.Activation("leaky", 0, 1, -LEAST_WEIGHT), weights)
+        floored = net.emit(ops.LINEAR._replace(shift=LEAST_WEIGHT), excess)
+        weights = net.emit(ops.ChannelNorm("rectified"), floored)
+    if kind != "per_channel":
+        weights = net.emit(ops.Upsample((channels, 1), 1), weights, shape=Shape(count, channels))
+    scaled = []
+    for x, factors in zip(inputs, net.split(net.flatten(weights), count), strict=True):
+        x = net.take(x, x.shape._replace(channels=min(x.shape.channels, channels)))
+        scaled.append(net.emit(ops.Multiply(), x, net.take(factors, Shape(x.shape.channels))))
+    return scaled
 
 
 def _add(
@@ -54,7 +75,7 @@ def _add(
         steps.append(max(1, one.width // other.width))
     shared = Shape(*map(min, x.shape, source.shape))
     parts = (
-        take(net, value, shared, 0, step) for value, step in zip((x, source), steps, strict=True)
+        net.take(value, shared, 0, step) for value, step in zip((x, source), steps, strict=True)
     )
     change = net.emit(ops.Add(alpha - 1, beta), *parts)
     if shared != x.shape:
@@ -73,3 +94,30 @@ def scale_channels(section: Section, net: Builder) -> Value:
         )
         raise section.error("from", cause)
     return activate(section, net, net.emit(ops.Multiply(), x, factors))
+
+
+def sam(section: Section, net: Builder) -> Value:
+    x, sources = net.previous(section), net.sources(section, "from")
+    if [source.shape for source in sources] != [x.shape]:
+        raise section.error("from", f"takes one layer, which must give {x.shape} too")
+    return activate(section, net, net.emit(ops.Multiply(), x, sources[0]))
+
+
+def matmul(section: Section, net: Builder) -> Value:
+    """a @ b + c, where each channel is a matrix of `height` rows."""
+    inputs = net.sources(section, "layers")
+    if len(inputs) not in (2, 3):
+        raise section.error("layers", "takes two layers, and a third to add")
+    flips = [section.flag(f"transpose_{name}") for name in "abc"]
+    (count, rows, depth), (others, inner, columns), *added = (
+        (x.shape.channels, *x.shape[1:][:: -1 if flip else 1])
+        for x, flip in zip(inputs, flips, strict=False)
+    )
+    shape = Shape(count, rows, columns)
+    if (others, inner) != (count, depth) or added not in ([], [shape]):
+        shapes = " and ".join(str(x.shape) for x in inputs)
+        raise section.error("layers", f"matrices of {shapes} do not fit; see the transpose_ keys")
+    y = net.emit(ops.MatrixProduct((flips[0], flips[1])), *inputs[:2], shape=shape)
+    for c in inputs[2:]:
+        y = net.emit(ops.Add(), y, net.permute(c, c.shape, (0, 2, 1), *shape) if flips[2] else c)
+    return activate(section, net, y)

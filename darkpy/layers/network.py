@@ -1,19 +1,31 @@
-"""Build a cfg's layers into a graph, and move its arrays to and from weights files."""
+"""Build a cfg's layers into a graph."""
 
 import logging
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from darkpy import limits
 from darkpy.errors import CfgError, DarkpyError, LimitError, WeightsError
-from darkpy.formats import weights as weights_format
 from darkpy.formats.cfg import Section, read_cfg, suggest
+from darkpy.graph import ops
 from darkpy.graph.graph import Graph, Value
-from darkpy.graph.ops import Arrays, Parameter, Shape
-from darkpy.layers import activations, classifying, combining, resampling, weighted
+from darkpy.graph.ops import Parameter, Rate, Shape
+from darkpy.layers import (
+    activations,
+    classifying,
+    combining,
+    normalising,
+    pooling,
+    recurrent,
+    resampling,
+    reshaping,
+    weighted,
+)
 from darkpy.layers.builder import Builder, Layer, Stored
 from darkpy.layers.heads import detection, region, yolo
 from darkpy.layers.heads.base import DetectionHead, Loss
@@ -22,41 +34,70 @@ from darkpy.vision.resize import Frame
 # Each returns its output, with its head if it has one.
 LAYERS: dict[str, Callable[[Section, Builder], Any]] = {
     "activation": activations.activation,
-    "avgpool": resampling.avgpool,
+    "avgpool": pooling.avgpool,
+    "batchnorm": normalising.batchnorm,
     "connected": weighted.connected,
+    "contrastive": classifying.contrastive,
+    "conv_lstm": recurrent.conv_lstm,
     "convolutional": weighted.convolutional,
     "cost": classifying.cost,
+    "crnn": recurrent.rnn,
     "crop": resampling.crop,
+    "deconvolutional": weighted.deconvolutional,
+    "depth_to_space": reshaping.depth_to_space,
     "detection": detection.build,
     "dropout": classifying.dropout,
-    "maxpool": resampling.maxpool,
+    "empty": reshaping.empty,
+    "gaussian_yolo": yolo.build,
+    "gru": recurrent.gru,
+    "history": recurrent.history,
+    "implicit": weighted.implicit,
+    "l2norm": normalising.l2norm,
+    "local": weighted.local,
+    "local_avgpool": pooling.local_avgpool,
+    "logistic": classifying.logistic,
+    "lookup": activations.lookup,
+    "lstm": recurrent.lstm,
+    "matmul": combining.matmul,
+    "maxout": pooling.maxout,
+    "maxpool": pooling.maxpool,
+    "normalization": normalising.normalization,
     "region": region.build,
+    "reorg": reshaping.reorg,
+    "reorg3d": reshaping.reorg3d,
+    "resize": resampling.resize,
+    "rnn": recurrent.rnn,
     "route": combining.route,
+    "sam": combining.sam,
     "scale_channels": combining.scale_channels,
     "shortcut": combining.shortcut,
     "softmax": classifying.softmax,
+    "spp": pooling.spp,
     "upsample": resampling.upsample,
     "yolo": yolo.build,
 }
 ALIASES = {
-    "conv": "convolutional",
-    "conn": "connected",
-    "max": "maxpool",
     "avg": "avgpool",
+    "conn": "connected",
+    "conv": "convolutional",
+    "deconv": "deconvolutional",
+    "implicit_add": "implicit",
+    "implicit_mul": "implicit",
+    "local_avg": "local_avgpool",
+    "lrn": "normalization",
+    "max": "maxpool",
+    "silence": "empty",
     "soft": "softmax",
 }
-UNSUPPORTED = """batchnorm contrastive conv_lstm crnn deconv deconvolutional empty gaussian_yolo gru
-    history implicit implicit_add implicit_mul iseg l2norm local local_avg local_avgpool logistic
-    lrn
-    lstm normalization reorg reorg3d rnn sam silence"""
 # Keys of [net] that `training.settings` reads, or that training refuses.
-TRAINING_KEYS = """adam angle aspect b1 b2 batch burn_in decay ema_alpha eps exposure
-    first_scale flip freeze gamma hue label_smooth_eps learning_rate learning_rate_min max_batches
-    max_crop max_ratio min_crop min_ratio mixup momentum mosaic mosaic_bound policy power random
-    resize_step saturation scale scales sgdr_cycle sgdr_mult step steps subdivisions"""
-UNTRAINABLE_KEYS = """adversarial_lr attention badlabels_rejection_percentage blur center clip
-    contrastive cutmix dynamic_minibatch equidistant_point gaussian_noise
-    num_sigmas_reject_badlabels track weights_reject_freq"""
+TRAINING_KEYS = """adam angle aspect augment_speed b1 b2 batch blur burn_in center cutmix decay
+    ema_alpha eps exposure first_scale flip freeze gamma gaussian_noise hue label_smooth_eps
+    learning_rate learning_rate_min max_batches max_crop max_ratio min_crop min_ratio mixup momentum
+    mosaic mosaic_bound policy power random resize_step saturation scale scales sgdr_cycle sgdr_mult
+    step steps subdivisions track"""
+UNTRAINABLE_KEYS = """adversarial_lr attention badlabels_rejection_percentage dynamic_minibatch
+    equidistant_point num_sigmas_reject_badlabels weights_reject_freq"""
+FILE_KEYS = {"dontload": "loaded", "dontsave": "saved"}
 LINEAGES = "alexeyab", "pjreddie"
 
 log = logging.getLogger("darkpy")
@@ -75,17 +116,20 @@ class Network:
         self.options = sections[0]
         declared = _input_shape(self.options)
         shape = Shape(declared.channels, size[1], size[0]) if size else declared
-        net = Builder(shape, declared, lineage == "pjreddie")
+        self.time_steps = self.options.integer("time_steps", 1, 1, limits.TIME_STEPS)
+        net = Builder(shape, declared, lineage == "pjreddie", self.time_steps)
         self.options.asked.update(TRAINING_KEYS.split())
         net.refuse_training(self.options, *UNTRAINABLE_KEYS.split())
         self.letterbox = self.options.flag("letter_box")
-        self.gains: dict[Parameter, float] = {}  # learning-rate multipliers of what is trained
+        self.rates: dict[Parameter, Rate] = {}  # of what is trained
         for section in sections[1:]:
             self._add_layer(section, net)
         if not net.layers:
             raise CfgError(f"{self.path}: there are no layers after [net]")
         self.layers, self.stored, self.crop = net.layers, net.stored, net.crop
-        self.untrainable = net.untrainable
+        self.constants, self.pjreddie_orders = net.constants, net.pjreddie_orders
+        self.untrainable, self.extras, self.tree = net.untrainable, net.extras, net.tree
+        self.parameters = list(dict.fromkeys(entry.parameter for entry in self.stored))
         self._find_outputs(net)
         self._require_size()
 
@@ -103,7 +147,7 @@ class Network:
         if other.stored != self.stored:
             raise WeightsError(
                 f"{self.path}: "
-                f"a [connected] layer ties this network to {self.size[0]}x{self.size[1]}"
+                f"a [connected] or [local] layer ties this network to {self.size[0]}x{self.size[1]}"
             )
         return other
 
@@ -116,6 +160,12 @@ class Network:
         return self.heads[0].classes if self.heads else self.graph.outputs[0].shape.size
 
     @property
+    def class_map(self) -> NDArray[np.int64]:
+        """The network's class for each of a data set's."""
+        given = self.heads[-1].class_map if self.heads else None
+        return np.arange(self.classes) if given is None else given
+
+    @property
     def window(self) -> Frame:
         """The part of the input that the heads' boxes are fractions of."""
         if not self.crop:
@@ -126,25 +176,38 @@ class Network:
 
     def _add_layer(self, section: Section, net: Builder) -> None:
         kind = ALIASES.get(section.name, section.name)
-        if kind in UNSUPPORTED.split():
+        if kind == "iseg":
             raise section.error(None, "darkpy does not support this layer")
         if kind not in LAYERS:
             raise section.error(None, f"unknown section; {suggest(kind, LAYERS)}")
         first = len(net.stored)
         built = LAYERS[kind](section, net)
         output, head = (built, None) if isinstance(built, Value) else built
+        if section.flag("onlyforward"):
+            output = net.emit(ops.Detach(), output)
+        self._read_rates(section, net.stored[first:])
+        net.refuse_training(section, "truth")
+        skipped = {field: False for key, field in FILE_KEYS.items() if section.flag(key)}
+        net.stored[first:] = _changed(net.stored[first:], skipped)
+        if net.index in net.pjreddie_orders:
+            net.pjreddie_orders[net.index] = _changed(net.pjreddie_orders[net.index], skipped)
         net.layers.append(Layer(section, kind, output, head))
-        net.refuse_training(
-            section, "onlyforward", "dont_update", "burnin_update", "train_only_bn", "clip", "truth"
-        )
+
+    def _read_rates(self, section: Section, entries: list[Stored]) -> None:
         gain = section.number("learning_rate", 1)
-        for entry in net.stored[first:]:
-            if entry.parameter.role not in ("mean", "variance"):
-                self.gains[entry.parameter] = gain
-        if stop := section.integer("stopbackward", 0):
-            self.gains.clear()
-            if stop > 1:
-                net.refuse_training(section, "stopbackward")
+        clip = section.number("clip", self.options.number("clip", 0)) or math.inf
+        warm_up = section.integer("burnin_update", 0) * self.options.integer("burn_in", 0)
+        after = max(section.integer("dont_update", 0), warm_up - 1)
+        for parameter, *_ in entries:
+            if parameter.role not in ("mean", "variance") and not section.flag("onlyforward"):
+                self.rates[parameter] = Rate(
+                    gain, clip if parameter.role == "weights" else math.inf, after
+                )
+        stop = section.integer("stopbackward", 0)
+        if section.flag("train_only_bn") or stop == 1:
+            self.rates.clear()
+        elif stop:
+            self.rates = {p: r._replace(after=max(r.after, stop)) for p, r in self.rates.items()}
 
     def _find_outputs(self, net: Builder) -> None:
         detectors = [layer for layer in self.layers if isinstance(layer.head, DetectionHead)]
@@ -165,7 +228,7 @@ class Network:
 
     def _require_size(self) -> None:
         values = self.graph.input, *(node.output for node in self.graph.nodes)
-        floats = sum(v.shape.size for v in values) + sum(e.parameter.size for e in self.stored)
+        floats = sum(v.shape.size for v in values) + sum(p.size for p in self.parameters)
         if 4 * floats > limits.NETWORK_BYTES:
             raise LimitError(
                 f"{self.path}: at {self.graph.input.shape} this network needs "
@@ -185,55 +248,9 @@ class Network:
                         "%s: [%s] %s has no effect%s", section.where(key), section.name, key, hint
                     )
 
-    def initial_arrays(self, seed: int = 0, entries: list[Stored] | None = None) -> Arrays:
-        """Darknet's initial values, but for the heads' objectness, which starts low."""
-        arrays = {}
-        for parameter, mean, spread, *_ in self.stored if entries is None else entries:
-            if spread:
-                rng = np.random.default_rng([seed, parameter.layer])
-                arrays[parameter] = (rng.random(parameter.shape, np.float32) - 0.5) * (2 * spread)
-            else:
-                arrays[parameter] = np.full(parameter.shape, mean, np.float32)
-        for index, layer in enumerate(self.layers):
-            biases = Parameter(index - 1, "biases", (layer.output.shape.channels,))
-            if isinstance(layer.head, DetectionHead) and biases in arrays:
-                layer.head.initialise(arrays[biases])
-        return arrays
 
-    def load_arrays(self, path: Path | None, allow_backbone: bool = False, seed: int = 0) -> Arrays:
-        limits.require_memory(
-            8 * sum(e.parameter.size for e in self.stored), "use a smaller network"
-        )
-        if path is None:
-            return self.initial_arrays(seed)
-        wanted = [entry for entry in self.stored if entry.loaded]
-        entries = [weights_format.Entry(e.parameter.layer, e.parameter.shape) for e in wanted]
-        contents = weights_format.read_weights(path, entries, allow_backbone)
-        arrays = {}
-        for entry, array in zip(wanted, contents.arrays, strict=False):
-            if entry.parameter.role == "variance" and array.min() < -1e-6:
-                raise WeightsError(
-                    f"{path}: layer {entry.parameter.layer} has negative variances, so these "
-                    f"weights belong to another cfg than {self.path}"
-                )
-            if entry.flipped or (entry.flipped_in_2015 and contents.from_2015):
-                array = np.ascontiguousarray(array.reshape(-1, len(array)).T).reshape(array.shape)
-            arrays[entry.parameter] = array
-        if len(arrays) < len(wanted):
-            last = wanted[len(arrays) - 1].parameter.layer
-            log.warning(
-                "%s is a backbone: loaded layers 0 to %d; the rest start afresh", path, last
-            )
-        return arrays | self.initial_arrays(
-            seed, [e for e in self.stored if e.parameter not in arrays]
-        )
-
-    def save_arrays(self, path: Path, arrays: Arrays, seen: int) -> None:
-        ordered = ((entry, arrays[entry.parameter]) for entry in self.stored)
-        stored = (
-            array.reshape(len(array), -1).T if entry.flipped else array for entry, array in ordered
-        )
-        weights_format.write_weights(path, stored, seen)
+def _changed(entries: list[Stored], fields: dict[str, Any]) -> list[Stored]:
+    return [entry._replace(**fields) for entry in entries] if fields else entries
 
 
 def _input_shape(options: Section) -> Shape:

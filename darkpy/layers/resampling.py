@@ -1,28 +1,12 @@
-"""Layers that change a map's size: [maxpool], [avgpool], [upsample] and [crop]."""
+"""Layers that change a map's size: [upsample], [resize] and [crop]."""
 
 from darkpy.formats.cfg import Section
 from darkpy.graph import ops
 from darkpy.graph.graph import Value
 from darkpy.graph.ops import Shape
 from darkpy.layers.builder import Builder
-from darkpy.layers.weighted import strides, window_shape
-from darkpy.limits import WINDOW_SIDE
+from darkpy.limits import RESIZED_SIDE, WINDOW_SIDE
 from darkpy.vision.crop import Crop
-
-
-def maxpool(section: Section, net: Builder) -> Value:
-    section.refuse("maxpool_depth", "antialiasing", "maxpool_zero_nonmax")
-    x, stride = net.previous(section), strides(section)
-    size = section.integer("size", section.integer("stride", 1), 1, WINDOW_SIDE)
-    padding = section.integer("padding", size - 1, 0, WINDOW_SIDE)  # both sides together
-    shape = window_shape(section, x.shape, size, stride, padding)
-    return net.emit(ops.MaxPool(size, stride, padding // 2), x, shape=shape)
-
-
-def avgpool(section: Section, net: Builder) -> Value:
-    x = net.previous(section)
-    channels, height, width = x.shape
-    return net.emit(ops.SumPool((height, width), 1 / (height * width)), x, shape=Shape(channels))
 
 
 def upsample(section: Section, net: Builder) -> Value:
@@ -39,6 +23,36 @@ def upsample(section: Section, net: Builder) -> Value:
         )
     shape = Shape(channels, height // -stride, width // -stride)
     return net.emit(ops.SumPool((-stride, -stride), scale), x, shape=shape)
+
+
+def resize(section: Section, net: Builder) -> Value:
+    """Bilinear, to another layer's size, or to `width` and `height`, or by `scale`."""
+    x, scale = net.previous(section), section.number("scale", 1, 1 / WINDOW_SIDE, WINDOW_SIDE)
+    sides = [max(1, int(side * scale)) for side in x.shape[1:]]
+    if section.text("from"):
+        sides = list(net.sources(section, "from")[0].shape[1:])
+    sides = [
+        section.integer(key, side, 1) for key, side in zip(("height", "width"), sides, strict=True)
+    ]
+    if max(sides) > RESIZED_SIDE:
+        raise section.error(None, f"a side may be at most {RESIZED_SIDE}, not {max(sides)}")
+    aligned = section.flag("align_corners", True)
+    return net.resample(
+        x, *(_bilinear(*pair, aligned) for pair in zip(x.shape[1:], sides, strict=True))
+    )
+
+
+def _bilinear(inputs: int, outputs: int, aligned: bool) -> ops.Taps:
+    taps = []
+    for i in range(outputs):
+        at = (
+            i * (inputs - 1) / max(outputs - 1, 1)
+            if aligned
+            else (i + 0.5) * inputs / outputs - 0.5
+        )
+        low, share = divmod(min(max(at, 0), inputs - 1), 1)
+        taps.append(((int(low), 1 - share), (int(low) + 1, share))[: 2 if share else 1])
+    return tuple(taps)
 
 
 def crop(section: Section, net: Builder) -> Value:

@@ -5,9 +5,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, ImageFilter
 
+from darkpy.formats.tree import Tree
 from darkpy.graph.ops import Array
 from darkpy.jit.cache import Kernel
+from darkpy.layers.heads.targets import MASKED
 from darkpy.layers.network import Network
 from darkpy.training.settings import Augmentation
 from darkpy.vision import resize
@@ -23,9 +26,9 @@ Vector = NDArray[np.float64]  # (x, y)
 Source = Callable[[], tuple[Pixels, Any]]  # gives the next image of a sample, with its truth
 
 
-def pieces(size: Vector, options: Augmentation, rng: Random) -> Iterator[tuple[Vector, Vector]]:
+def pieces(size: Vector, mosaic: bool, rng: Random) -> Iterator[tuple[Vector, Vector]]:
     """The corners of the parts that different images fill: the whole, or a mosaic's quadrants."""
-    if not (options.mosaic and rng.random() < 0.5):
+    if not mosaic:
         yield np.zeros(2, int), size
         return
     cut = np.clip(size * rng.uniform(0.2, 0.8, 2), 1, size).astype(int)
@@ -60,12 +63,12 @@ def jittered_window(
 
 
 def detector_sample(
-    out: Array, source: Source, network: Network, options: Augmentation, rng: Random
+    out: Array, source: Source, network: Network, options: Augmentation, mosaic: bool, rng: Random
 ) -> Array:
     """Returns the boxes as [objects, (left, top, right, bottom, class)], in fractions of `out`."""
     size = np.array(out.shape[:0:-1])
     found = []
-    for low, high in pieces(size, options, rng):
+    for low, high in pieces(size, mosaic, rng):
         pixels, truth = source()
         image = np.array(pixels.shape[1::-1])
         corner, extent = jittered_window(image, size, network, rng)
@@ -105,23 +108,23 @@ def final_boxes(boxes: Array, size: tuple[int, ...], most: int, rng: Random) -> 
 
 
 def classifier_sample(
-    out: Array, source: Source, classes: int, options: Augmentation, rng: Random
+    out: Array, source: Source, classes: int, options: Augmentation, mosaic: bool, rng: Random
 ) -> Array:
     """Returns the target probabilities, in which a mosaic's images count by area."""
     size = np.array(out.shape[:0:-1])
     target = np.zeros(classes, np.float32)
-    for low, high in pieces(size, options, rng):
+    for low, high in pieces(size, mosaic, rng):
         pixels, label = source()
         image = np.array(pixels.shape[1::-1]) * (random_scale(rng, options.aspect), 1)
         shortest, longest = (round(ratio * size[0]) for ratio in options.crop_ratios)
         scale = max(1, rng.integers(shortest, longest + 1)) / image.min()
         offset = np.maximum(image * scale - size, 0) * (rng.random(2) - 0.5)
+        angle = rng.uniform(-options.angle, options.angle)
+        if options.centred:
+            image, offset, angle = np.array(pixels.shape[1::-1], float), np.zeros(2), 0
+            scale = size[0] / image.min()
         mirror = (-1 if options.flip and rng.random() < 0.5 else 1), 1
-        to_image = (
-            np.diag(pixels.shape[1::-1] / image)
-            @ rotation(rng.uniform(-options.angle, options.angle))
-            / scale
-        )
+        to_image = np.diag(pixels.shape[1::-1] / image) @ rotation(angle) / scale
         centre = (
             to_image @ (offset + (low - (size - 1) / 2) * mirror)
             + (np.array(pixels.shape[1::-1]) - 1) / 2
@@ -134,5 +137,57 @@ def classifier_sample(
         )
         recolour(part, options, rng)
         target[label] += (high - low).prod() / size.prod()
-    smoothing = options.label_smoothing
-    return target * (1 - smoothing) + (1 - target) * (smoothing / max(classes - 1, 1))
+    return target
+
+
+def class_targets(shares: Array, tree: Tree | None, smoothing: float) -> Array:
+    """With a tree, a class stands for its ancestors too, and groups off its path are masked."""
+    if not tree:
+        return shares * (1 - smoothing) + (1 - shares) * (smoothing / max(len(shares) - 1, 1))
+    targets = np.zeros_like(shares)
+    for label in np.flatnonzero(shares):
+        targets[tree.ancestry(int(label))] += shares[label]
+    totals = np.add.reduceat(targets, tree.edges[:-1])[tree.groups]
+    return np.divide(targets, totals, out=np.full_like(targets, MASKED), where=totals > 0)
+
+
+def blend(out: Array, other: Array, kind: str, rng: Random) -> float:
+    """Mix a second sample in, all over or as a rectangle. Returns its share."""
+    if kind == "mixup":
+        out += other
+        out /= 2
+        return 0.5
+    sides = (rng.uniform(0.3, 0.8, 2) * out.shape[1:]).astype(int)
+    top, left = rng.integers(0, out.shape[1:] - sides + 1)
+    window = slice(None), slice(top, top + sides[0]), slice(left, left + sides[1])
+    out[window] = other[window]
+    return float(sides.prod() / out[0].size)
+
+
+def degrade(out: Array, boxes: Array | None, options: Augmentation, rng: Random) -> None:
+    """Blur and noise. A detector's `boxes` are corners, which a background blur leaves sharp."""
+    height, width = out.shape[1:]
+    if options.blur and boxes is None:
+        if rng.random() < 0.25:
+            out[:] = _blurred(out, 15 if options.blur == 1 else options.blur // 2 * 2 + 1)
+    elif options.blur and boxes is not None and (choice := rng.integers(3)):
+        corners = (boxes[:, :4].clip(0, 1) * ((width, height) * 2)).round().astype(int)
+        smallest = (corners[:, 2:] - corners[:, :2]).min(initial=8 * options.blur)
+        strength = 1 if choice == 1 else min(options.blur, smallest // 8)
+        if strength:
+            soft = _blurred(out, 17 if strength == 1 else strength // 2 * 2 + 1)
+            for left, top, right, bottom in corners if strength == 1 else ():
+                soft[:, top:bottom, left:right] = out[:, top:bottom, left:right]
+            out[:] = soft
+    if options.noise and rng.random() < 0.5:
+        out += rng.standard_normal(out.shape, np.float32) * (options.noise / 255)
+        out.clip(0, 1, out=out)
+
+
+def _blurred(planes: Array, size: int) -> Array:
+    gaussian = ImageFilter.GaussianBlur(
+        0.15 * size + 0.35
+    )  # OpenCV's deviation for a kernel's size
+    images = (Image.fromarray((plane * 255 + 0.5).astype(np.uint8)) for plane in planes)
+    levels = np.array([np.asarray(image.filter(gaussian)) for image in images])
+    return np.asarray(levels / 255, np.float32)

@@ -88,7 +88,7 @@ class RunFiles:
         misfit = WeightsError(
             f"{self.state}: its layers or optimiser differ from those of {network.path}"
         )
-        parameters = [entry.parameter for entry in network.stored]
+        parameters = [*network.parameters, *network.constants]
         try:
             with np.load(self.state) as archive:
                 position = json.loads(str(archive["position"]))
@@ -112,4 +112,5 @@ class RunFiles:
 
 
 def _member(group: int, parameter: Parameter) -> str:
-    return f"{'moment' + str(group) if group else 'value'}.{parameter.layer}.{parameter.role}"
+    kind = f"moment{group}" if group else "value"
+    return f"{kind}.{parameter.layer}.{parameter.role}{parameter.block}"

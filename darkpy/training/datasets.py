@@ -25,7 +25,7 @@ class Dataset(NamedTuple):
 def read_datasets(data: DataFile, network: Network, keys: list[str]) -> list[Dataset]:
     """The lists that `keys` name. Raises one error that lists every fault."""
     faults: list[str] = []
-    if (classes := data.integer("classes")) not in (None, network.classes):
+    if (classes := data.integer("classes")) not in (None, network.classes, len(network.class_map)):
         line = data.options["classes"].line
         faults.append(
             f"{data.path}:{line}: classes = {classes}, but {network.path} has {network.classes}"
@@ -35,7 +35,7 @@ def read_datasets(data: DataFile, network: Network, keys: list[str]) -> list[Dat
     for path in dict.fromkeys(paths):
         images = read_list(path, data.path, faults)
         read = _read_boxes if network.heads else _read_classes
-        sets[path] = Dataset(images, read(images, data, network.classes, faults))
+        sets[path] = Dataset(images, read(images, data, network, faults))
     if faults:
         faults = list(dict.fromkeys(faults))
         more = [f"... and {len(faults) - MOST_LISTED} more"] * (len(faults) > MOST_LISTED)
@@ -44,11 +44,14 @@ def read_datasets(data: DataFile, network: Network, keys: list[str]) -> list[Dat
     return [sets[path] for path in paths]
 
 
-def _read_boxes(images: list[Path], data: DataFile, classes: int, faults: list[str]) -> list[Array]:
-    truths, dropped = [], []
+def _read_boxes(
+    images: list[Path], data: DataFile, network: Network, faults: list[str]
+) -> list[Array]:
+    truths, dropped, class_map = [], [], network.class_map
     for image in images:
         if label := find_label(image):
-            boxes, empty = read_labels(label, classes, faults)
+            boxes, empty = read_labels(label, len(class_map), faults, bool(network.heads[-1].tree))
+            boxes[:, 4] = class_map[boxes[:, 4].astype(np.int64)]
             dropped += [f"{label}:{line}" for line in empty]
         else:
             boxes = np.zeros((0, 5), np.float32)
@@ -65,7 +68,10 @@ def _read_boxes(images: list[Path], data: DataFile, classes: int, faults: list[s
     return truths
 
 
-def _read_classes(images: list[Path], data: DataFile, classes: int, faults: list[str]) -> list[Any]:
+def _read_classes(
+    images: list[Path], data: DataFile, network: Network, faults: list[str]
+) -> list[Any]:
+    classes = network.classes
     source = data.file(
         "names" if "labels" not in data.options and "names" in data.options else "labels"
     )

@@ -10,7 +10,7 @@ from darkpy.errors import DarkpyError, DataError
 from darkpy.formats.data import DataFile
 from darkpy.formats.files import PathLike
 from darkpy.model import Model, Size, load
-from darkpy.training import metrics
+from darkpy.training import metrics, text
 from darkpy.training.datasets import Dataset, read_datasets
 
 SCORE_THRESHOLD, NMS_THRESHOLD = 0.005, 0.45  # Darknet's, for mAP
@@ -32,11 +32,14 @@ def evaluate(
     lineage: str | None = None,
     track: Tracker | None = None,
 ) -> dict[str, Any]:
-    """Score the data file's `valid` list. Returns what `darkpy test --json` prints."""
+    """Score the data file's `valid` list, or a text's end, as `darkpy test --json` prints it."""
     if metric not in metrics.METRICS:
         raise DarkpyError(
             f"darkpy has no metric {metric!r}; choose from {', '.join(metrics.METRICS)}"
         )
+    if text.is_text(Path(data)):
+        model = load(cfg, weights, None, size, threads, device, lineage)
+        return text.score(model, text.read_text(Path(data), model.network)[1])
     data_file = DataFile(Path(data))
     model = load(cfg, weights, data_file, size, threads, device, lineage)
     keys = ["valid"] + ["difficult"] * (
@@ -71,7 +74,7 @@ def score_detector(
 ) -> dict[str, Any]:
     def work(index: int, threads: int) -> metrics.Matches:
         pixels, truth = model.read(dataset.images[index]), dataset.truths[index]
-        found = model.detect_one(pixels, SCORE_THRESHOLD, NMS_THRESHOLD, letterbox, threads)
+        found = model.detect_one(pixels, SCORE_THRESHOLD, NMS_THRESHOLD, letterbox, threads, None)
         return metrics.match(
             found, truth, difficult.truths[index] if difficult else truth[:0], metric
         )
@@ -79,18 +82,19 @@ def score_detector(
     labels = np.concatenate(dataset.truths)[:, 4].astype(np.int64)
     counts = np.bincount(labels, minlength=model.network.classes)
     precisions = metrics.average_precisions(_results(model, dataset, work, track), counts, metric)
+    scored = np.unique(model.network.class_map).tolist()
     return {
-        "map50": float(np.mean(precisions)),
+        "map50": float(np.mean([precisions[number] for number in scored])),
         "metric": metric,
         "images": len(dataset.images),
         "classes": [
             {
                 "class_id": number,
                 "name": model.names[number],
-                "ap50": ap,
+                "ap50": precisions[number],
                 "truths": int(counts[number]),
             }
-            for number, ap in enumerate(precisions)
+            for number in scored
         ],
     }
 

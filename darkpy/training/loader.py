@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from darkpy.formats.labels import NO_BOX
 from darkpy.graph.ops import Array
 from darkpy.jit import cache
 from darkpy.jit.memory import allocate
@@ -24,7 +25,7 @@ CACHE_BYTES = 384 << 20  # a data set whose decoded images fit in this is decode
 class MiniBatch:
     def __init__(self, number: int, network: Network, images: Array) -> None:
         self.number, self.network, self.images = number, network, images
-        self.truths: list[Any] = [None] * len(images)
+        self.truths: Any = [None] * len(images)
         self.crop_draws = np.zeros((len(images), crop.DRAW_SIZE), np.float32)
         self.jobs: list[Future[None]] = []
 
@@ -82,27 +83,51 @@ class Loader:
 
     def _make_sample(self, batch: MiniBatch, slot: int) -> None:
         network, options, out = batch.network, self.settings.augmentation, batch.images[slot]
-        number, count = batch.number * len(batch.images) + slot, len(self.dataset.images)
+        count, sequences = len(self.dataset.images), len(batch.images)
+        sequences //= network.time_steps if options.frame_skip else 1
+        step, sequence = divmod(slot, sequences)  # a sequence's frames share every random draw
+        number = batch.number * sequences + sequence
         rng = stream(self.seed, "sample", number)
-        turn = [int(self._order(number // count)[number % count])]
+        frames = step * int(rng.integers(options.frame_skip) + 1) if options.frame_skip else 0
+        first = int(self._order(number // count)[number % count])
+        turn = [first]
 
         def source() -> tuple[Pixels, Any]:  # the image whose turn it is, then random ones
-            index = turn.pop() if turn else int(rng.integers(count))
+            index = ((turn.pop() if turn else int(rng.integers(count))) + frames) % count
             return self._read(index, len(out)), self.dataset.truths[index]
 
         if network.crop:
             batch.crop_draws[slot] = network.crop.draw(rng)
+        mix = ""
+        if options.mixes and rng.random() < 0.5:
+            mix = options.mixes[rng.integers(len(options.mixes))]
+        canvases = [out]
+        if mix in ("mixup", "cutmix"):
+            canvases.append(allocate(out.size).reshape(out.shape))
+        if network.heads:
+            sample = functools.partial(augment.detector_sample, network=network)
+        else:
+            sample = functools.partial(augment.classifier_sample, classes=network.classes)
+        truths = [
+            sample(c, source, options=options, mosaic=mix == "mosaic", rng=rng) for c in canvases
+        ]
+        share = augment.blend(out, canvases[1], mix, rng) if canvases[1:] else 0
         if not network.heads:
-            batch.truths[slot] = augment.classifier_sample(
-                out, source, network.classes, options, rng
+            augment.degrade(out, None, options, rng)
+            shares = truths[0] * (1 - share) + truths[-1] * share
+            batch.truths[slot] = augment.class_targets(
+                shares, network.tree, options.label_smoothing
             )
             return
-        boxes = augment.detector_sample(out, source, network, options, rng)
+        boxes = np.concatenate(truths)
+        boxes = boxes[(boxes[:, 2:4] > boxes[:, :2]).all(1)]  # turning would give these an area
+        augment.degrade(out, boxes, options, rng)
         if network.crop:
-            boxes = boxes[(boxes[:, 2:4] > boxes[:, :2]).all(1)]  # turning would give these an area
             boxes[:, :4] = network.crop.move(boxes[:, :4], batch.crop_draws[slot])
         seen = network.crop.window if network.crop else out.shape[1:]
         batch.truths[slot] = augment.final_boxes(boxes, seen, network.heads[-1].most_boxes, rng)
+        if (own := self.dataset.truths[(first + frames) % count])[:, 0].max(initial=0) >= NO_BOX:
+            batch.truths[slot] = own
 
     def _read(self, index: int, channels: int) -> Pixels:
         pixels = self._decoded.get(index)

@@ -1,10 +1,15 @@
 """The training keys of a cfg's [net] section."""
 
+import logging
 from typing import NamedTuple
 
 from darkpy import limits
 from darkpy.backends.cpu.training import Optimiser
 from darkpy.layers.network import Network
+
+MIXUP = (), ("mixup",), ("cutmix",), ("mosaic",), ("cutmix", "mosaic")  # by `mixup=`
+
+log = logging.getLogger("darkpy")
 
 
 class Augmentation(NamedTuple):
@@ -12,8 +17,12 @@ class Augmentation(NamedTuple):
     hue: float
     saturation: float
     exposure: float
-    mosaic: bool
+    mixes: tuple[str, ...]  # half of the samples get one of these: "mixup", "cutmix", "mosaic"
+    blur: int
+    noise: int
+    frame_skip: int  # the most list entries from one time step to the next; 0 if they are unrelated
     # For classifiers.
+    centred: bool
     angle: float
     aspect: float
     crop_ratios: tuple[float, float]  # the short side's range, over the network's width
@@ -21,7 +30,7 @@ class Augmentation(NamedTuple):
 
 
 class Settings(NamedTuple):
-    mini_batch: int
+    mini_batch: int  # counting every time step
     subdivisions: int
     optimiser: Optimiser
     augmentation: Augmentation
@@ -39,16 +48,26 @@ def read_settings(network: Network, freeze: int | None = None) -> Settings:
         raise network.untrainable[0]
     if not network.heads and not network.loss:
         raise network.layers[-1].section.error(
-            None, "to train, end with a head, [softmax] or [cost]"
+            None, "to train, end with a head, [softmax], [logistic] or [cost]"
         )
     frozen = net.integer("freeze", 0) if freeze is None else freeze
-    trainable = {parameter for parameter in network.gains if parameter.layer >= frozen}
+    trainable = {parameter for parameter in network.rates if parameter.layer >= frozen}
     if not network.graph.needing_gradient(trainable).intersection(network.graph.outputs):
         cause = "no layer has weights that can be trained"
         raise net.error(None, cause + f" after the {frozen} frozen ones" * bool(frozen))
+    for node in network.graph.nodes:
+        if any(parameter.layer < frozen <= node.layer for parameter in node.parameters):
+            section = network.layers[node.layer].section
+            raise section.error("share_index", "freeze both layers that share weights, or neither")
+    for layer in network.layers:
+        if layer.kind == "contrastive":
+            log.warning(
+                "%s: darkpy has no contrastive loss, so the embeddings are not trained",
+                layer.section.where(),
+            )
     batch = net.integer("batch", 1, 1, limits.BATCH)
     subdivisions = net.integer("subdivisions", 1, 1, batch)
-    mini_batch = batch // subdivisions
+    mini_batch = batch // subdivisions * network.time_steps
     adam = None
     if net.flag("adam"):
         epsilon = net.positive("eps", 1e-7 if network.lineage == "pjreddie" else 1e-6)
@@ -61,9 +80,9 @@ def read_settings(network: Network, freeze: int | None = None) -> Settings:
 
 def _read_augmentation(network: Network) -> Augmentation:
     net, width = network.options, network.size[0]
-    mixup = net.integer("mixup", 0)
-    if mixup not in (0, 3):
-        raise net.error("mixup", "darkpy cannot train with this; remove it, or use mosaic=1")
+    mixes = {*MIXUP[net.integer("mixup", 0, 0, 4)], *filter(net.flag, ("cutmix", "mosaic"))}
+    if "cutmix" in mixes and network.heads:
+        raise net.error("cutmix", "is for classifiers; a detector takes mosaic=1 or mixup=1")
     low = net.positive("min_ratio", net.integer("min_crop", width, 1) / width)
     high = net.positive("max_ratio", net.integer("max_crop", 2 * width, 1) / width)
     return Augmentation(
@@ -71,7 +90,11 @@ def _read_augmentation(network: Network) -> Augmentation:
         net.number("hue", 0, 0, 1),
         net.positive("saturation", 1),
         net.positive("exposure", 1),
-        net.flag("mosaic") or mixup == 3,
+        tuple(sorted(mixes)),
+        net.integer("blur", 0),
+        min(net.integer("gaussian_noise", 0), 127),
+        net.integer("augment_speed", 2, 1) if net.flag("track") else 0,
+        net.flag("center"),
         net.number("angle", 0, 0, 360),
         net.positive("aspect", 1),
         (min(low, high), max(low, high)),

@@ -18,16 +18,14 @@ from darkpy.formats.data import DataFile
 from darkpy.formats.files import PathLike
 from darkpy.graph.ops import Array, Arrays
 from darkpy.layers.network import Network
-from darkpy.model import Model, choose_threads, find_names
-from darkpy.training import evaluation
+from darkpy.layers.storage import load_arrays, save_arrays
+from darkpy.model import Model, choose_threads
+from darkpy.training import tasks, text
 from darkpy.training.checkpoints import Position, RunFiles, State
-from darkpy.training.datasets import Dataset, read_datasets
-from darkpy.training.loader import Loader
 from darkpy.training.schedule import Budget, Schedule, Sizes, rolling_rate, stream
 from darkpy.training.settings import Settings, read_settings
 
 SAVE_ITERATIONS, SAVE_SECONDS = 100, 120  # a checkpoint is written after whichever comes first
-STAND_IN_IMAGES = 500  # of the training list, scored when there is no validation list
 
 log = logging.getLogger("darkpy")
 
@@ -41,7 +39,7 @@ class Progress(NamedTuple):
     loss: float  # a moving average, for one image
     rate: float
     images: int
-    score: tuple[str, float] | None  # ("map50" or "top1", value), if the run has just validated
+    score: tuple[str, float] | None  # (the task's metric, value), if the run has just validated
 
 
 class Result(NamedTuple):
@@ -49,7 +47,7 @@ class Result(NamedTuple):
     best: Path
     final: Path
     iterations: int
-    best_score: float  # mAP@0.5 or top-1 accuracy
+    best_score: float  # mAP@0.5, top-1 accuracy, or nats for each character
 
 
 def train(
@@ -72,9 +70,11 @@ def train(
     `freeze` stands in for the cfg's key: the number of leading layers that keep `weights`.
     """
     thread_count = choose_threads(threads, device)
-    network, data_file = Network.read(Path(cfg), None, lineage), DataFile(Path(data))
+    network = Network.read(Path(cfg), None, lineage)
+    data_file = None if text.is_text(Path(data)) else DataFile(Path(data))
     settings = read_settings(network, freeze)
-    files = RunFiles(data_file.backup() if out is None else Path(out), network.path.stem)
+    folder = out or (data_file.backup() if data_file else "backup")
+    files = RunFiles(Path(folder), network.path.stem)
     if seed is not None and not 0 <= seed < 2**63:
         raise TrainingError(f"the seed must be from 0 to 2**63 - 1, not {seed}")
     if resume:
@@ -100,21 +100,15 @@ def train(
     else:
         position = Position(seed or 0, _budget(network, max_batches, minutes))
         start = None if weights is None else Path(weights)
-        arrays = network.load_arrays(start, True, position.seed)
+        arrays = load_arrays(network, start, True, position.seed)
         frozen = _freezable(arrays, settings.frozen, start is not None)
         state = State(position._replace(frozen=frozen), arrays, [])
-    find_names(network, data_file, None)  # checks their count
-    training_set, *others = read_datasets(
-        data_file, network, ["train"] + ["valid"] * ("valid" in data_file.options)
-    )
-    if network.heads and not any(map(len, training_set.truths)):
-        raise TrainingError(f"{data_file.file('train')}: none of its images has a labelled object")
-    if not others:
-        log.warning("%s has no valid list, so scores are measured on training images", data)
-        step = math.ceil(len(training_set.images) / STAND_IN_IMAGES)
-        others = [Dataset(training_set.images[::step], training_set.truths[::step])]
-    run = Run(network, settings, state, files, (training_set, others[0]), thread_count)
-    with contextlib.closing(run.loader):
+    if data_file:
+        task = tasks.image_task(data_file, network, settings, state.position.seed, thread_count)
+    else:
+        task = tasks.text_task(Path(data), network, settings, state.position.seed)
+    with contextlib.closing(task.loader):
+        run = Run(network, settings, state, files, task, thread_count)
         files.prepare(fresh=not resume)
         return run.finish(report or (lambda progress: None))
 
@@ -167,29 +161,32 @@ class Run:
         settings: Settings,
         state: State,
         files: RunFiles,
-        sets: tuple[Dataset, Dataset],
+        task: tasks.Task,
         threads: int,
     ) -> None:
         self.network, self.settings, self.files, self.threads = network, settings, files, threads
-        self.position, self.validation_set = state.position, sets[1]
+        self.position, self.task = state.position, task
         self.schedule = Schedule(network.options, state.position.seed)
         self.sizes = Sizes(network, state.position.seed)
         self._networks = {network.size: network}
         self.engine = Training(
             network.graph,
             state.arrays,
-            network.gains,
+            network.rates,
             settings.optimiser,
             threads,
             state.position.frozen,
         )
         if state.moments:
             self.engine.restore_moments(state.moments)
-        self.planned = self._network_at(self.position.iteration)
-        self.engine.resize(self.planned.graph, settings.mini_batch)
-        self.loader = Loader(sets[0], settings, state.position.seed, threads)
+        self._plan(self._network_at(self.position.iteration))
         # As in Darknet: every four epochs, but no more often than every 100 iterations.
-        self.validation_period = max(100, 4 * len(sets[0].images) // settings.batch)
+        self.validation_period = max(100, task.period // settings.batch)
+
+    def _plan(self, network: Network) -> None:
+        self.planned = network
+        shape = self.settings.mini_batch, network.time_steps
+        self.engine.resize(network.graph, *shape, self.position.iteration + 1)
 
     def finish(self, report: Callable[[Progress], None]) -> Result:
         began = time.monotonic() - self.position.elapsed
@@ -239,12 +236,12 @@ class Run:
         seed, budget, done, _, average, *_ = self.position
         subdivisions, cost = self.settings.subdivisions, 0.0
         network = self._network_at(done)
-        if network is not self.planned:
-            self.planned = network
-            self.engine.resize(network.graph, self.settings.mini_batch)
+        if network is not self.planned or self.engine.trained != self.engine.trained_at(done + 1):
+            self._plan(network)
+        spent = budget.spent(done + 1, elapsed)
         for number in range(done * subdivisions, (done + 1) * subdivisions):
             try:
-                batch = self.loader.get(
+                batch = self.task.loader.get(
                     number, network, self._network_at((number + 1) // subdivisions)
                 )
             except (ImageError, LimitError) as problem:
@@ -258,12 +255,20 @@ class Run:
             seen = (number + 1) * self.settings.mini_batch
             masks = int(stream(seed, "dropout", number).integers(2**63))
             cost += learn(
-                self.engine, network, batch.images, batch.truths, seen, masks, rolling_rate(number)
+                self.engine,
+                network,
+                batch.images,
+                batch.truths,
+                seen,
+                masks,
+                rolling_rate(number),
+                True,
+                spent,
             )
         loss = cost / self.settings.batch
         if not math.isfinite(loss):
             raise self._diverged(f"the loss became {loss}")
-        rate = self.schedule.rate(done + 1, budget.spent(done + 1, elapsed), budget)
+        rate = self.schedule.rate(done + 1, spent, budget)
         self.engine.update(rate, done + 1)
         average = loss if average is None else 0.9 * average + 0.1 * loss
         self.position = self.position._replace(iteration=done + 1, loss=average)
@@ -285,21 +290,16 @@ class Run:
 
     def _validate(self) -> tuple[str, float]:
         model = Model(self.network, self._finite_arrays(), None, self.threads)
-        key, score = (
-            ("map50", evaluation.score_detector)
-            if self.network.heads
-            else ("top1", evaluation.score_classifier)
-        )
         try:
             with np.errstate(all="ignore"):
-                value = score(model, self.validation_set)[key]
+                value = self.task.score(model)
         except (ImageError, LimitError) as problem:
             self._save()
             raise TrainingError(f"{problem}. Training is saved in {self.files.last}") from None
-        if self.position.best is None or value >= self.position.best:
+        if self.task.beats(value, self.position.best):
             self._save_weights(self.files.best, self._finite_arrays())
             self.position = self.position._replace(best=value)
-        return key, value
+        return self.task.metric, value
 
     def _save(self) -> None:
         arrays = self._finite_arrays(averaged=False)
@@ -307,7 +307,7 @@ class Run:
         self._save_weights(self.files.last, self._finite_arrays())
 
     def _save_weights(self, path: Path, arrays: Arrays) -> None:
-        self.network.save_arrays(path, arrays, self.position.iteration * self.settings.batch)
+        save_arrays(self.network, path, arrays, self.position.iteration * self.settings.batch)
 
     def _finite_arrays(self, averaged: bool = True) -> Arrays:
         arrays = self.engine.arrays(averaged)

@@ -19,11 +19,13 @@ class Detections:
         class_id: NDArray[np.int64],
         image_size: tuple[int, int],
         class_names: Sequence[str],
+        embeddings: NDArray[np.float32] | None = None,
     ) -> None:
         self.relative = relative  # [n, 4]: centre x and y, width and height, in image fractions
         self.confidence, self.class_id = confidence, class_id
         self.image_size = image_size  # (width, height)
         self.class_names = class_names
+        self.embeddings = embeddings  # [n, features], from a cfg's `embedding_layer`
 
     @property
     def xyxy(self) -> NDArray[np.float32]:

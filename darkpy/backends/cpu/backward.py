@@ -1,17 +1,17 @@
 """A plan for training: the steps that differ in the forward pass, and every backward step."""
 
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection
 
 import numpy as np
 
-from darkpy.backends.cpu import forward
+from darkpy.backends.cpu import forward, matrices, resampling
 from darkpy.backends.cpu.convolution import lower as convolution
-from darkpy.backends.cpu.convolution.parts import Filter
+from darkpy.backends.cpu.convolution.parts import Filter, Output, moments_call
 from darkpy.backends.cpu.parameters import Layout
-from darkpy.backends.cpu.plan import Plan, base, identity, kernel
+from darkpy.backends.cpu.plan import SUM_ROWS, Plan, base, identity, kernel
 from darkpy.backends.cpu.program import Call
-from darkpy.backends.cpu.views import ALL, Span, View, ceil_div, product, split
+from darkpy.backends.cpu.views import ALL, Span, View, blocks, ceil_div, product, split
 from darkpy.graph import ops
 from darkpy.graph.graph import Graph, Node, Value
 from darkpy.graph.ops import Parameter
@@ -21,9 +21,11 @@ BATCH_GRADIENT = kernel("statistics", "batch_gradient")
 GRADIENT_SUMS = kernel("activation", "gradient_sums")
 INPUT_GRADIENT = kernel("activation", "input_gradient")
 MAX_POOL_GRADIENT = kernel("pooling", "max_pool_gradient")
+ADJACENT_MAX_GRADIENT = kernel("pooling", "adjacent_max_gradient")
 NORMALISE_GRADIENT = kernel("normalise", "normalise_gradient")
 DOT_PIXELS = kernel("elementwise", "dot_pixels")
-DROPOUT = kernel("elementwise", "dropout")
+DROP_VALUES = kernel("dropout", "drop_values")
+DROP_BLOCKS = kernel("dropout", "drop_blocks")
 
 
 class TrainingPlan(Plan):
@@ -31,13 +33,14 @@ class TrainingPlan(Plan):
 
     def __init__(
         self, graph: Graph, batch: int, threads: int, layout: Layout, values: View,
-        deltas: View, trainable: Container[Parameter],
+        deltas: View, trainable: Collection[Parameter], time_steps: int,
     ) -> None:  # fmt: skip
-        super().__init__(graph, batch, threads, layout, values)
+        super().__init__(graph, batch, threads, layout, values, time_steps)
         self.deltas, self.trainable = deltas, trainable
         self.needed = graph.needing_gradient(trainable)
-        self.seed = View.of(np.zeros(1, np.int64))  # for dropout
-        self.rolling_rate = View.of(np.zeros(2, np.float32))  # see `batch_statistics`
+        self.seed = np.zeros(1, np.int64)  # for dropout
+        self.ramp = np.ones(1, np.float32)  # see `drop_blocks`
+        self.rolling_rate = np.zeros(2, np.float32)  # see `batch_statistics`
         self.moments: dict[Value, View] = {}
         self.statistics: dict[Value, View] = {}
         self._gradients: dict[Value, tuple[View, np.ndarray]] = {}  # with the channels written
@@ -45,14 +48,16 @@ class TrainingPlan(Plan):
     def delta(self, parameter: Parameter) -> View:
         return self.layout.view(self.deltas, parameter)
 
+    def gradient(self, value: Value, later: int = 0) -> View:
+        home, _ = self.places[value]
+        if home not in self._gradients:
+            self._gradients[home] = self.new_home(home), np.zeros(home.shape.channels, bool)
+        return self.within(self._gradients[home][0], value, later)
+
     def write_gradient(self, value: Value, fill: bool = False) -> tuple[View, bool]:
         """The gradient's view, and whether to add to it. With `fill`, one always may."""
-        home, first = self.places[value]
-        if home not in self._gradients:
-            self._gradients[home] = self.new_map(home), np.zeros(home.shape.channels, bool)
-        whole, written = self._gradients[home]
-        view = whole.at(ALL, ALL, ALL, Span(first, value.shape.channels))
-        written = written[first : first + value.shape.channels]
+        view, (home, first) = self.gradient(value), self.places[value]
+        written = self._gradients[home][1][first : first + value.shape.channels]
         accumulate = fill or bool(written.any())
         if accumulate:
             edges = np.flatnonzero(np.diff(written, prepend=True, append=True)).tolist()
@@ -66,14 +71,27 @@ class TrainingPlan(Plan):
             out, accumulate = self.write_gradient(value)
             self.copy(out, gradient, scale, accumulate)
 
+    def receive(self, outputs: list[Value]) -> list[View]:
+        """Dense maps for the losses to write the outputs' gradients to."""
+        views = []
+        for value in outputs:
+            direct = self.places[value].home is value and value not in self._gradients
+            views.append(self.write_gradient(value)[0] if direct else self.new_map(value))
+            if not direct:
+                self.send(value, views[-1])
+        return views
+
     def lower_forward(self, draws: View, frozen: int) -> None:
-        normalised = {node.inputs[0] for node in self.graph.nodes if type(node.op) is ops.BatchNorm}
-        for nodes in convolution.chains(self, frozen):
+        normalised = {
+            (n.layer, n.inputs[0]) for n in self.graph.nodes if type(n.op) is ops.BatchNorm
+        }
+
+        def lower_chain(nodes: list[Node]) -> None:
             node = nodes[0]
-            self.layer = node.layer
             if isinstance(node.op, ops.Convolution):
-                if moments := convolution.forward(self, nodes, node.output in normalised).moments:
-                    self.moments[node.output] = moments
+                output = convolution.forward(self, nodes, (node.layer, node.output) in normalised)
+                if output.moments:
+                    self.moments[node.output] = output.moments
             elif isinstance(node.op, ops.BatchNorm):
                 batch_norm(self, node)
             elif isinstance(node.op, ops.Dropout):
@@ -83,11 +101,34 @@ class TrainingPlan(Plan):
             else:
                 forward.lower(self, node)
 
+        forward.lower_graph(self, lower_chain, frozen)
+
     def lower_backward(self) -> None:
-        for node in reversed(self.graph.nodes):
-            if node.output in self.needed:
-                self.layer = node.layer
-                BACKWARD[type(node.op)](self, node, self.write_gradient(node.output, fill=True)[0])
+        for segment in reversed(self.graph.segments()):
+            nodes = [node for node in reversed(segment) if node.output in self.needed]
+            if not (nodes and isinstance(segment[0].op, ops.Delay)):
+                for node in nodes:
+                    self._backward(node)
+                    parameter_gradients(self, node)
+                continue
+            self.layer = nodes[0].layer
+            for node in nodes:
+                if isinstance(node.op, ops.Delay):  # nothing comes back from the next mini-batch
+                    self.clear(
+                        self.gradient(node.output, self.time_steps).at(Span(0, self.sequences))
+                    )
+            with self.each_time_step(backwards=True):
+                for node in nodes:
+                    self._backward(node)
+            for node in nodes:  # in one product over all time steps
+                parameter_gradients(self, node)
+
+    def _backward(self, node: Node) -> None:
+        self.layer = node.layer
+        if isinstance(node.op, ops.Carry):
+            self.send(node.inputs[0], self.gradient(self.delays[node.layer, node.op.name], later=1))
+        else:
+            BACKWARD[type(node.op)](self, node, self.write_gradient(node.output, fill=True)[0])
 
 
 def channel_runs(plan: Plan, partials: View) -> Span:
@@ -95,11 +136,21 @@ def channel_runs(plan: Plan, partials: View) -> Span:
 
 
 def batch_norm(plan: TrainingPlan, node: Node) -> None:
-    x, moments = plan.view(node.inputs[0]), plan.moments[node.inputs[0]]
-    statistics = plan.statistics[node.output] = View.new("arena", 4, x.shape[3])
+    x, moments = plan.view(node.inputs[0]), plan.moments.get(node.inputs[0])
+    if not moments:
+        region = plan.strips(x.shape)
+        moments, call = moments_call(region.of(x), region, x.shape[3])
+        plan.step("moments", [call], len(region.patch))
+    kept = plan.over_time(plan.time_steps if plan.looping else 1, 4, x.shape[3])
+    statistics = plan.statistics[node.output] = kept.at(0)
     run = channel_runs(plan, moments)
     stored = (plan.parameter(parameter).at(run) for parameter in node.op[:4])
-    arguments = statistics.at(ALL, run), moments.at(ALL, ALL, run), *stored, plan.rolling_rate
+    arguments = (
+        statistics.at(ALL, run),
+        moments.at(ALL, ALL, run),
+        *stored,
+        View.of(plan.rolling_rate),
+    )
     plan.step("batch statistics", [Call(BATCH_STATISTICS, arguments)], len(run.start))
     forward.activate(plan, plan.view(node.output), x, node.op.activation, statistics)
 
@@ -135,45 +186,94 @@ def batch_norm_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
         pass_gradient(plan, node, gradient, op.activation, affine)
 
 
-def convolution_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
-    op, source = node.op, node.inputs[0]
-    if op.bias in plan.trainable:
+def parameter_gradients(plan: TrainingPlan, node: Node) -> None:
+    """Of convolutions and learned maps. Batch norm's come with its input's."""
+    op = node.op
+    if isinstance(op, ops.Learned):
+        total, gradient = plan.delta(op.values).merge(0, 2), plan.gradient(node.output).merge(1, 2)
+        run = split(total.shape[0], plan.parts(math.prod(gradient.shape)))
+        images = gradient.transpose(1, 0, 2).at(run, None)
+        plan.step(
+            "sum", [Call(SUM_ROWS, (total.at(run), images, total.at(run), 1.0))], len(run.start)
+        )
+    if not isinstance(op, ops.Convolution):
+        return
+    gradient = plan.gradient(node.output)
+    if op.bias and op.bias in plan.trainable:
         sums = gradient_sums(plan, gradient, gradient, ops.LINEAR, identity(gradient.shape[3]))
         plan.add_up(plan.delta(op.bias), sums.at(ALL, 0))
     if op.weights in plan.trainable:
-        x = plan.view(source) if op.depthwise else plan.any_layout(source)
-        convolution.weight_gradient(plan, x, gradient, Filter.of(op, plan.delta(op.weights)))
-    if source in plan.needed:
-        filt = Filter.of(op, plan.parameter(op.weights))
-        convolution.input_gradient(plan, *plan.write_gradient(source), gradient, filt)
+        x = (plan.view if op.depthwise or op.transposed else plan.any_layout)(node.inputs[0])
+        larger, smaller = (gradient, x) if op.transposed else (x, gradient)
+        convolution.weight_gradient(plan, larger, smaller, Filter.of(op, plan.delta(op.weights)))
+
+
+def convolution_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
+    if node.inputs[0] in plan.needed:
+        filt = convolution.filter_of(plan, node.op)
+        out, accumulate = plan.write_gradient(node.inputs[0])
+        if node.op.transposed:
+            convolution.convolve(
+                plan, gradient, filt, Output(out, residual=out if accumulate else None)
+            )
+        else:
+            convolution.input_gradient(plan, out, accumulate, gradient, filt)
+
+
+def channel_max_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
+    out, accumulate = plan.write_gradient(node.inputs[0])
+    maps = [out, plan.view(node.inputs[0]), plan.view(node.output), gradient]
+    if node.op.adjacent:
+        plan.per_pixel("channel max", ADJACENT_MAX_GRADIENT.of(node.op.members), maps, accumulate)
+    else:
+        to_first_maxima(plan, node.op.as_pool(), forward.member_views(*maps), accumulate)
 
 
 def max_pool_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
     size, stride, padding = node.op
     x, pooled = plan.view(node.inputs[0]), plan.view(node.output)
-    images, height, width, channels = pooled.shape
-    covers = height * size >= x.shape[1] + padding and width * size >= x.shape[2] + padding
-    tiles = stride == (size, size) and covers
+    covers = all(pooled.shape[1 + i] * size[i] >= x.shape[1 + i] + padding[i] for i in range(2))
+    tiles = stride == size and covers
     out, accumulate = plan.write_gradient(node.inputs[0], fill=not tiles)
+    to_first_maxima(plan, node.op, [out, x, pooled, gradient], accumulate)
+
+
+def to_first_maxima(plan: Plan, op: ops.MaxPool, maps: list[View], accumulate: bool) -> None:
+    out, x, pooled, gradient = maps
+    images, height, _, channels = pooled.shape
     # Windows that overlap write to the same rows, so their tasks divide the channels instead.
     parts = plan.parts(math.prod(x.shape))
     each = ceil_div(parts, images)
-    cuts = split(height, each if tiles else 1), split(channels, 1 if tiles else each, 16)
-    (image, rows, run), (index, *_) = product(split(images, parts), *cuts)
+    strips = split(height, each if op.stride[0] >= op.size[0] else 1)
+    runs = split(channels, ceil_div(each, len(strips.start)), 16)
+    (image, rows, run), (index, *_) = product(split(images, parts), strips, runs)
     whole = (view.at(image, ALL, ALL, run) for view in (out, x))
-    strips = (view.at(image, rows, ALL, run) for view in (pooled, gradient))
-    geometry = rows.start * stride[0] - padding, -padding, size, *stride
-    call = Call(MAX_POOL_GRADIENT, (*whole, *strips, *geometry, accumulate))
-    plan.step("max pool gradient", [call], len(index))
+    parts_of = (view.at(image, rows, ALL, run) for view in (pooled, gradient))
+    arguments = *whole, *parts_of, *forward.pool_geometry(op, rows), accumulate
+    plan.step("max pool gradient", [Call(MAX_POOL_GRADIENT, arguments)], len(index))
 
 
 def dropout(plan: TrainingPlan, node: Node, out: View, x: View, accumulate: bool) -> None:
+    images, height, _, channels = x.shape
+    first, maps = node.layer * 0x9E3779B9, (out, x, base(out, accumulate))  # layers start far apart
+    seed, probability = View.of(plan.seed), node.op.probability
+    if node.op.block:
+        strips = split(height, ceil_div(plan.parts(math.prod(x.shape)), images))
+        (_, rows), (image, _) = product(blocks(images, 1), strips)
+        draws = (
+            View.new("scratch", 2, channels),
+            seed,
+            View.of(plan.ramp),
+            first + 3 * channels * image,
+        )
+        settings = *draws, rows.start, height, node.op.block, probability
+        call = Call(DROP_BLOCKS, (*(view.at(image, rows) for view in maps), *settings))
+        plan.step("dropblock", [call], len(image))
+        return
     run = plan.pixel_runs(out)
-    first = node.layer * 0x9E3779B9 + run.start * x.shape[3]  # layers start far apart
-    maps = (view.pixels().at(run) for view in (out, x, base(out, accumulate)))
-    plan.step(
-        "dropout", [Call(DROPOUT, (*maps, plan.seed, first, node.op.probability))], len(first)
-    )
+    parts = (view.pixels().at(run) for view in maps)
+    call = Call(DROP_VALUES, (*parts, seed, first + run.start * channels, probability))
+    plan.step("dropout", [call], len(run.start))
 
 
 def dropout_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
@@ -210,19 +310,49 @@ def flatten_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
 
 
 def multiply_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
-    x, factors = map(plan.view, node.inputs)
+    x, factors = map(plan.view, node.inputs[:2])
+    for addend in node.inputs[2:]:
+        plan.send(addend, gradient)
     if node.inputs[0] in plan.needed:
         out, accumulate = plan.write_gradient(node.inputs[0])
-        forward.scale(plan, out, gradient, factors, accumulate)
+        forward.scale(plan, out, gradient, factors, base(out, accumulate))
     if node.inputs[1] in plan.needed:
         out, accumulate = plan.write_gradient(node.inputs[1])
-        if factors.shape[3] == x.shape[3]:
+        if factors.shape == x.shape:
+            forward.scale(plan, out, gradient, x, base(out, accumulate))
+        elif factors.shape[3] == x.shape[3]:
             products = plan.new_map(node.output)
             forward.scale(plan, products, gradient, x)
-            block = x.shape[1] // factors.shape[1], x.shape[2] // factors.shape[2]
-            forward.sum_blocks(plan, out, products, ops.SumPool(block, 1.0), accumulate)
+            whole = ops.SumPool((x.shape[1], x.shape[2]), 1.0)
+            forward.sum_blocks(plan, out, products, whole, accumulate)
         else:
             plan.per_pixel("dot", DOT_PIXELS, [out, gradient, x, base(out, accumulate)])
+
+
+def matrix_product_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
+    a, b = map(matrices.turned, map(plan.view, node.inputs), node.op.transposed)
+    factors = (gradient, matrices.turned(b)), (matrices.turned(a), gradient)
+    for value, flip, pair in zip(node.inputs, node.op.transposed, factors, strict=True):
+        if value in plan.needed:
+            out, accumulate = plan.write_gradient(value)
+            matrices.matrix_product(plan, matrices.turned(out, flip), *pair, accumulate)
+
+
+def resample_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
+    out, accumulate = plan.write_gradient(node.inputs[0])
+    op = ops.Resample(*map(resampling.transposed, node.op, out.shape[1:3]))
+    resampling.resample(plan, out, gradient, op, accumulate)
+
+
+def permute_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
+    out, accumulate = plan.write_gradient(node.inputs[0])
+    resampling.permute(plan, out, gradient, node.op.inverse(), accumulate)
+
+
+def lookup_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
+    out, accumulate = plan.write_gradient(node.inputs[0])
+    maps = [out, plan.view(node.inputs[0]), gradient, base(out, accumulate)]
+    forward.look_up(plan, node.op, maps, backward=True)
 
 
 def channel_norm_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
@@ -243,20 +373,27 @@ def upsample_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
 
 
 def activation_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
-    pass_gradient(plan, node, gradient, node.op, identity(gradient.shape[3]))
+    pass_gradient(plan, node, gradient, node.op, forward.affine_of(node.op, gradient.shape[3]))
 
 
 BACKWARD: dict[type, Callable[[TrainingPlan, Node, View], None]] = {
     ops.Activation: activation_backward,
     ops.Add: add_backward,
     ops.BatchNorm: batch_norm_backward,
+    ops.ChannelMax: channel_max_backward,
     ops.ChannelNorm: channel_norm_backward,
     ops.Concat: concat_backward,
     ops.Convolution: convolution_backward,
+    ops.Delay: lambda plan, node, gradient: None,
     ops.Dropout: dropout_backward,
     ops.Flatten: flatten_backward,
+    ops.Learned: lambda plan, node, gradient: None,
+    ops.Lookup: lookup_backward,
+    ops.MatrixProduct: matrix_product_backward,
     ops.MaxPool: max_pool_backward,
     ops.Multiply: multiply_backward,
+    ops.Permute: permute_backward,
+    ops.Resample: resample_backward,
     ops.Softmax: lambda plan, node, gradient: plan.send(node.inputs[0], gradient),
     ops.Spread: spread_backward,
     ops.SumPool: sum_pool_backward,

@@ -1,52 +1,128 @@
-"""The forward steps of every operation but convolution and batch norm."""
+"""The forward steps of a graph. Those that only training has are in `backward`."""
 
+import contextlib
 import math
+import sys
 from collections.abc import Callable
 
+import numpy as np
+
+from darkpy.backends.cpu import matrices
+from darkpy.backends.cpu.convolution import lower as convolution
 from darkpy.backends.cpu.convolution.parts import ACTIVATE, MAX_POOL
-from darkpy.backends.cpu.plan import BLEND, SUM_ROWS, Plan, base, identity, kernel
+from darkpy.backends.cpu.plan import (
+    BLEND,
+    MULTIPLY_ADD,
+    SUM_ROWS,
+    Plan,
+    Region,
+    base,
+    constant,
+    identity,
+    kernel,
+    zeros,
+)
 from darkpy.backends.cpu.program import Call
-from darkpy.backends.cpu.views import ALL, Span, View, blocks, ceil_div, product, split
+from darkpy.backends.cpu.resampling import permute, resample
+from darkpy.backends.cpu.views import ALL, PerRow, Span, View, blocks, ceil_div, product, split
 from darkpy.graph import ops, passes
 from darkpy.graph.graph import Node
+from darkpy.jit.memory import allocate
 from darkpy.vision import crop
 
-MULTIPLY_ADD = kernel("elementwise", "multiply_add")
 SCALE_PIXELS = kernel("elementwise", "scale_pixels")
+MAX_POOL_INDEX = kernel("pooling", "max_pool_index")
+ADJACENT_MAX = kernel("pooling", "adjacent_max")
+INTERPOLATE = kernel("resampling", "interpolate")
 NORMALISE = kernel("normalise", "normalise")
-NORMALISED = {"rectified": 0, "exponential": 1, "shifted": 2}
+NORMALISED = {"rectified": 0, "exponential": 1, "shifted": 2, "euclidean": 3}
 CHANNEL_NORM_EPSILON = 1e-4
 
 
+def lower_graph(
+    plan: Plan, lower_chain: Callable[[list[Node]], None], fused: int = sys.maxsize
+) -> None:
+    """Calls `lower_chain` in order. Chains are made within the first `fused` layers."""
+    for nodes in plan.graph.segments():
+        plan.layer = nodes[0].layer
+        ends = [state_ends(plan, node) for node in nodes if isinstance(node.op, ops.Delay)]
+        for state, first, _ in ends:
+            plan.copy(first, state)
+        for value in (value for node in nodes for value in node.inputs if ends):
+            plan.view(value)  # a planar input is transposed here, for all time steps
+        with plan.each_time_step() if ends else contextlib.nullcontext():
+            for chain in convolution.chains(plan, nodes, fused):
+                plan.layer = chain[0].layer
+                lower_chain(chain)
+        for state, _, last in ends:
+            plan.copy(state, last)
+
+
+def state_ends(plan: Plan, delay: Node) -> tuple[View, View, View]:
+    """What outlasts a run, and the `Delay`'s values before the first step and after the last."""
+    first, last = (
+        plan.view(delay.output, later).at(Span(0, plan.sequences)) for later in (0, plan.time_steps)
+    )
+    key = delay.layer, delay.op.name, plan.sequences
+    state = plan.states.setdefault(key, allocate(math.prod(first.shape)).reshape(first.shape))
+    return View.of(state), first, last
+
+
+def carry(plan: Plan, node: Node) -> None:
+    plan.copy(plan.view(plan.delays[node.layer, node.op.name], later=1), plan.view(node.inputs[0]))
+
+
 def activate(plan: Plan, out: View, x: View, activation: ops.Activation, affine: View) -> None:
-    region = plan.strips(out.shape)
-    part = region.of(out)
-    arguments = part, region.of(x), affine, part, 0, activation.slope
-    plan.step("activate", [Call(ACTIVATE.of(activation.name), arguments)], len(region.patch))
+    def call(region: Region) -> Call:
+        part, source = out.at(*region[:2]), x.at(*region[:2])
+        return Call(ACTIVATE.of(activation.name), (part, source, affine, part, 0, activation.slope))
+
+    plan.local("activate", out.shape, call)
+
+
+def affine_of(op: ops.Activation, channels: int) -> View:
+    if (op.gain, op.shift) == (1, 0):
+        return identity(channels)
+    return constant(np.repeat([[op.gain], [op.shift], [0.0], [0.0]], channels, axis=1))
 
 
 def activation(plan: Plan, node: Node, out: View, x: View) -> None:
-    activate(plan, out, x, node.op, identity(x.shape[3]))
+    activate(plan, out, x, node.op, affine_of(node.op, x.shape[3]))
+
+
+def look_up(plan: Plan, op: ops.Lookup, maps: list[View], backward: bool) -> None:
+    table = constant(op.values), constant(np.diff(op.values))
+    density = (len(op.values) - 1) / (op.high - op.low)
+    plan.per_pixel("lookup", INTERPOLATE, maps, *table, op.low, density, backward)
 
 
 def add(plan: Plan, node: Node, out: View, a: View, b: View) -> None:
     plan.elementwise("add", BLEND, [out, a, b], node.op.alpha, node.op.beta)
 
 
-def max_pool(plan: Plan, node: Node, out: View, x: View) -> None:
-    size, stride, padding = node.op
-    region = plan.strips(out.shape, plan.parts(math.prod(out.shape) * size * size // 2))
-    top = region.rows.start * stride[0] - padding
-    call = Call(MAX_POOL, (region.of(out), x.at(region.images), top, -padding, size, *stride))
-    plan.step("max pool", [call], len(region.patch))
+def pool_geometry(op: ops.MaxPool, rows: Span) -> tuple[PerRow, ...]:
+    return rows.start * op.stride[0] - op.padding[0], -op.padding[1], *op.size, *op.stride
+
+
+def max_pool(plan: Plan, node: Node, out: View, x: View, *pooled: View) -> None:
+    """Given `pooled`, it finds the maxima's indices."""
+    op, function = (node.op.pool, MAX_POOL_INDEX) if pooled else (node.op, MAX_POOL)
+    parts = plan.parts(math.prod(out.shape) * math.prod(op.size) // 2)
+    strips = plan.strips(out.shape, parts)
+    runs = split(out.shape[3], parts // len(strips.patch), 16)
+    strip, run = np.divmod(np.arange(len(strips.patch) * len(runs.start)), len(runs.start))
+    images, rows, channels = strips.images.pick(strip), strips.rows.pick(strip), runs.pick(run)
+    parts_of = [view.at(images, rows, ALL, channels) for view in (out, *pooled)]
+    maps = parts_of[0], x.at(images, ALL, ALL, channels), *parts_of[1:]
+    plan.step("max pool", [Call(function, (*maps, *pool_geometry(op, rows)))], len(strip))
 
 
 def sum_blocks(plan: Plan, out: View, x: View, op: ops.SumPool, accumulate: bool = False) -> None:
     images, height, width, channels = out.shape
     runs = split(channels, ceil_div(plan.parts(math.prod(x.shape)), images * height), 16)
     (*_, run), (image, row, _) = product(blocks(images, 1), blocks(height, 1), runs)
-    block = x.at(image, Span(row * op.block[0], op.block[0]), ALL, run)
-    block = block.expand(1, (width, op.block[1]), (op.block[1], 1)).transpose(1, 0, 2, 3)
+    block = x.at(image, Span(row * op.size[0], op.size[0]), ALL, run)
+    block = block.expand(1, (width, op.size[1]), (op.size[1], 1)).transpose(1, 0, 2, 3)
     part = out.at(image, row, ALL, run)
     plan.step(
         "sum pool", [Call(SUM_ROWS, (part, block, base(part, accumulate), op.scale))], len(row)
@@ -58,8 +134,8 @@ def repeat_blocks(
 ) -> None:
     images, height, width, _ = x.shape
     _, (image, row) = product(blocks(images, 1), blocks(height, 1))
-    part = out.at(image, Span(row * op.block[0], op.block[0]))
-    part = part.expand(1, (width, op.block[1]), (op.block[1], 1))
+    part = out.at(image, Span(row * op.size[0], op.size[0]))
+    part = part.expand(1, (width, op.size[1]), (op.size[1], 1))
     source = x.at(image, row, None, ALL, None).broadcast(part.shape)
     call = Call(BLEND, (part, source, base(part, accumulate), op.scale, 1.0))
     rows_per_task = ceil_div(len(row), plan.parts(math.prod(out.shape)))
@@ -112,27 +188,45 @@ def flatten(plan: Plan, node: Node, out: View, x: View) -> None:
     plan.transpose(planes(out, x), x.merge(1, 2))
 
 
-def scale(plan: Plan, out: View, x: View, factors: View, accumulate: bool = False) -> None:
-    """x times one factor for each channel, or for each pixel."""
+def scale(plan: Plan, out: View, x: View, factors: View, addend: View | None = None) -> None:
+    """x times one factor for each value, channel or pixel."""
+    addend = addend or zeros(*out.shape)
     if factors.shape[3] == x.shape[3]:
-        operands = [out, x, factors.broadcast(x.shape), base(out, accumulate)]
-        plan.elementwise("multiply", MULTIPLY_ADD, operands)
+        plan.elementwise("multiply", MULTIPLY_ADD, [out, x, factors.broadcast(x.shape), addend])
     else:
-        plan.per_pixel("multiply", SCALE_PIXELS, [out, x, factors, base(out, accumulate)])
-
-
-def normalise(plan: Plan, out: View, x: View, groups: int, *settings: float) -> None:
-    run = plan.pixel_runs(out)
-    parts = (view.pixels().at(run).split(1, x.shape[3] // groups) for view in (out, x))
-    plan.step("normalise", [Call(NORMALISE, (*parts, *settings))], len(run.start))
+        plan.per_pixel("multiply", SCALE_PIXELS, [out, x, factors, addend])
 
 
 def softmax(plan: Plan, node: Node, out: View, x: View) -> None:
-    normalise(plan, out, x, node.op.groups, NORMALISED["shifted"], 1 / node.op.temperature, 0.0)
+    settings = constant(node.op.edges), NORMALISED["shifted"], 1 / node.op.temperature, 0.0
+    plan.per_pixel("softmax", NORMALISE, [out, x], *settings)
 
 
 def channel_norm(plan: Plan, node: Node, out: View, x: View) -> None:
-    normalise(plan, out, x, 1, NORMALISED[node.op.kind], 1.0, CHANNEL_NORM_EPSILON)
+    settings = constant([0, x.shape[3]]), NORMALISED[node.op.kind], 1.0, CHANNEL_NORM_EPSILON
+    plan.per_pixel("normalise", NORMALISE, [out, x], *settings)
+
+
+def member_views(*views: View) -> list[View]:
+    """Maps as [images, pixels, members, outputs], so that a pool's window can span the members."""
+    outputs = min(view.shape[3] for view in views)
+    return [view.merge(1, 2).split(2, outputs) for view in views]
+
+
+def channel_max(plan: Plan, node: Node, out: View, x: View) -> None:
+    if node.op.adjacent:
+        plan.per_pixel("channel max", ADJACENT_MAX.of(node.op.members), [out, x])
+    else:
+        max_pool(plan, node._replace(op=node.op.as_pool()), *member_views(out, x))
+
+
+def learned(plan: Plan, node: Node, out: View) -> None:
+    plan.copy(out, plan.parameter(node.op.values).at(None).broadcast(out.shape))
+
+
+def matrix_product(plan: Plan, node: Node, out: View, *inputs: View) -> None:
+    a, b = map(matrices.turned, inputs, node.op.transposed)
+    matrices.matrix_product(plan, out, a, b)
 
 
 def crop_input(plan: Plan, node: Node, draws: View) -> None:
@@ -153,11 +247,20 @@ def crop_input(plan: Plan, node: Node, draws: View) -> None:
 FORWARD: dict[type, Callable[..., None]] = {
     ops.Activation: activation,
     ops.Add: add,
+    ops.ChannelMax: channel_max,
     ops.ChannelNorm: channel_norm,
     ops.Concat: concat,
+    ops.Delay: lambda plan, node, out: None,
     ops.Flatten: flatten,
+    ops.Detach: lambda plan, node, out, x: plan.copy(out, x),
+    ops.Learned: learned,
+    ops.Lookup: lambda plan, node, out, x: look_up(plan, node.op, [out, x, x, x], False),
+    ops.MatrixProduct: matrix_product,
+    ops.MaxIndex: max_pool,
+    ops.Permute: lambda plan, node, out, x: permute(plan, out, x, node.op),
+    ops.Resample: lambda plan, node, out, x: resample(plan, out, x, node.op),
     ops.MaxPool: max_pool,
-    ops.Multiply: lambda plan, node, out, x, factors: scale(plan, out, x, factors),
+    ops.Multiply: lambda plan, node, *views: scale(plan, *views),
     ops.Softmax: softmax,
     ops.Spread: spread,
     ops.SumPool: lambda plan, node, out, x: sum_blocks(plan, out, x, node.op),
@@ -167,5 +270,8 @@ FORWARD: dict[type, Callable[..., None]] = {
 
 
 def lower(plan: Plan, node: Node) -> None:
+    if isinstance(node.op, ops.Carry):
+        carry(plan, node)
+        return
     inputs = [plan.view(value) for value in node.inputs]
     FORWARD[type(node.op)](plan, node, plan.view(node.output), *inputs)

@@ -1,6 +1,7 @@
 """Run a graph forward."""
 
 import contextlib
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,11 +11,11 @@ import numpy as np
 from darkpy.backends.cpu import forward
 from darkpy.backends.cpu.convolution import lower as convolution
 from darkpy.backends.cpu.parameters import Layout
-from darkpy.backends.cpu.plan import Plan
+from darkpy.backends.cpu.plan import Plan, States
 from darkpy.backends.cpu.program import Program
 from darkpy.backends.cpu.views import View
 from darkpy.graph import ops, passes
-from darkpy.graph.graph import Graph
+from darkpy.graph.graph import Graph, Node
 from darkpy.graph.ops import Array, Arrays
 from darkpy.jit.machine import cache_floats
 from darkpy.vision import crop
@@ -26,10 +27,14 @@ class Runnable(NamedTuple):
     program: Program
     outputs: list[Array]
     end: int  # the steps from here on copy the outputs to the caller, channels first
+    lowered: list[tuple[list[Node], list[str]]]  # each chain of nodes, with its steps' labels
 
 
 class Inference:
-    """Any number of threads may call it at once; each gets a program with its own memory."""
+    """Any number of threads may call it at once; each gets a program with its own memory.
+
+    A recurrent graph has one state for each number of sequences, so its callers take turns.
+    """
 
     def __init__(self, graph: Graph, arrays: Arrays, threads: int) -> None:
         """Uses up `arrays`."""
@@ -37,7 +42,10 @@ class Inference:
         self.graph, self.threads = passes.for_inference(graph), threads
         self._layout = Layout(self.graph.nodes)
         self._values = View.of(self._layout.pack(arrays))
-        self._idle: defaultdict[tuple[int, int], list[Runnable]] = defaultdict(list)
+        self._idle: defaultdict[tuple[int, ...], list[Runnable]] = defaultdict(list)
+        self.recurrent = self.graph.recurrent
+        self._states: States = {}
+        self._turn = threading.Lock() if self.recurrent else contextlib.nullcontext()
         # Images in a group share each read of the weights, but push each other's maps out of cache.
         largest = max(
             value.shape.size for value in (graph.input, *(n.output for n in self.graph.nodes))
@@ -45,7 +53,7 @@ class Inference:
         fitting = max(self._layout.size, threads * cache_floats()) // (2 * largest)
         self.group = min(LARGEST_GROUP, max(1, fitting))
 
-    def forward(self, images: Array) -> list[Array]:
+    def forward(self, images: Array, time_steps: int = 1) -> list[Array]:
         """Contiguous [images, channels, height, width] in; new arrays like it out."""
         results = [
             np.empty((len(images), *value.shape), np.float32) for value in self.graph.outputs
@@ -53,8 +61,9 @@ class Inference:
         first = 0
         while first < len(images):
             count = 1 << min(len(images) - first, self.group).bit_length() - 1  # few sizes to plan
+            count, steps = (len(images), time_steps) if self.recurrent else (count, 1)
             arrays = [array[first : first + count] for array in (images, *results)]
-            with self._borrow(arrays, self.threads) as runnable:
+            with self._borrow(arrays, self.threads, steps) as runnable:
                 runnable.program.run()
             first += count
         return results
@@ -62,30 +71,37 @@ class Inference:
     @contextlib.contextmanager
     def run(self, images: Array, threads: int = 0) -> Iterator[list[Array]]:
         """Lends the outputs, as [images, height, width, channels], until the block ends."""
-        with self._borrow([images], threads or self.threads) as runnable:
+        with self._borrow([images], threads or self.threads, 1) as runnable:
             runnable.program.run(0, runnable.end)
             yield runnable.outputs
 
+    def reset(self) -> None:
+        with self._turn:
+            for state in self._states.values():
+                state.fill(0)
+
     @contextlib.contextmanager
-    def _borrow(self, arrays: list[Array], threads: int) -> Iterator[Runnable]:
+    def _borrow(self, arrays: list[Array], threads: int, time_steps: int) -> Iterator[Runnable]:
         images = arrays[0]
         assert images.shape[1:] == self.graph.input.shape and images.dtype == np.float32
         assert images.flags.c_contiguous
-        key = len(images), threads
-        try:
-            runnable = self._idle[key].pop()
-        except IndexError:
-            runnable = self.plan(*key)
-        runnable.program.lend(*arrays)
-        yield runnable
-        self._idle[key].append(runnable)
+        key = len(images), threads, time_steps
+        with self._turn:
+            try:
+                runnable = self._idle[key].pop()
+            except IndexError:
+                runnable = self.plan(*key)
+            runnable.program.lend(*arrays)
+            yield runnable
+            self._idle[key].append(runnable)
 
-    def plan(self, batch: int, threads: int) -> Runnable:
-        plan = Plan(self.graph, batch, threads, self._layout, self._values)
-        plan.setup = []
-        for nodes in convolution.chains(plan):
-            node = nodes[0]
-            plan.layer = node.layer
+    def plan(self, batch: int, threads: int, time_steps: int = 1) -> Runnable:
+        parameters = self._layout, self._values
+        plan = Plan(self.graph, batch, threads, *parameters, time_steps, self._states)
+        plan.setup, lowered = [], []
+
+        def lower_chain(nodes: list[Node]) -> None:
+            node, first = nodes[0], len(plan.steps)
             if isinstance(node.op, ops.Convolution):
                 convolution.forward(plan, nodes)
             elif isinstance(node.op, ops.Crop):
@@ -93,6 +109,9 @@ class Inference:
                 forward.crop_input(plan, node, View.of(np.tile(centre, (batch, 1))))
             else:
                 forward.lower(plan, node)
+            lowered.append((nodes, [step.label for step in plan.steps[first:]]))
+
+        forward.lower_graph(plan, lower_chain)
         outputs = [plan.view(value) for value in self.graph.outputs]
         decoded = len(plan.steps)
         results = [View.new("borrowed", batch, *value.shape) for value in self.graph.outputs]
@@ -102,4 +121,4 @@ class Inference:
         program = Program(plan.steps, threads, [(view.buffer, decoded) for view in outputs], lent)
         if plan.setup:
             Program(plan.setup, threads).run()
-        return Runnable(program, [program.array(view) for view in outputs], decoded)
+        return Runnable(program, [program.array(view) for view in outputs], decoded, lowered)

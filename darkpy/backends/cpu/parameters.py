@@ -1,5 +1,6 @@
 """A network's stored arrays in one block of memory, laid out as the kernels read them."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from darkpy.backends.cpu.views import LINE, Span, View, ceil_div, round_up
 from darkpy.graph.graph import Node
-from darkpy.graph.ops import Array, Arrays, Convolution, Parameter
+from darkpy.graph.ops import Array, Arrays, Convolution, Learned, Parameter
 from darkpy.jit import target
 from darkpy.jit.cache import Kernel, common
 from darkpy.jit.memory import allocate
@@ -31,8 +32,9 @@ class Slot(NamedTuple):
 class Layout:
     """Where each parameter is in a block. Values, gradients and momenta each have such a block.
 
-    Dense filters are [groups, panels, channels, height, width, panel width], and depthwise ones
-    [height, width, channels]. The columns that fill up a last panel never reach a result.
+    Dense filters are [groups, panels, channels, height, width, panel width]; depthwise ones and
+    learned maps are [height, width, channels]. The columns that fill up a last panel never reach
+    a result.
     """
 
     def __init__(self, nodes: Iterable[Node]) -> None:
@@ -40,13 +42,17 @@ class Layout:
         self.size = 0
         for node in nodes:
             for parameter in node.parameters:
+                if parameter in self.slots:
+                    continue
                 shape = parameter.shape
                 if isinstance(node.op, Convolution) and parameter == node.op.weights:
                     filters, *window = shape
                     panels, width = panel_layout(filters // node.op.groups)
                     dense = node.op.groups, panels, *window, width
                     shape = (*window[1:], filters) if node.op.depthwise else dense
-                size = int(np.prod(shape))
+                elif isinstance(node.op, Learned):
+                    shape = *shape[1:], shape[0]
+                size = math.prod(shape)
                 self.slots[parameter] = Slot(Span(self.size, size), shape)
                 self.size += round_up(size, LINE)
 

@@ -84,9 +84,8 @@ def measure(program: Program, graph: Graph, batch: int, training: bool, seconds:
     ):
         nodes = [node for node in graph.nodes if layer <= node.layer < end]
         floats = sum(parameter.size for node in nodes for parameter in node.parameters)
-        floats += (
-            batch * (nodes[0].inputs[0].shape.size + nodes[-1].output.shape.size) if nodes else 0
-        )
+        ends = [*nodes[0].inputs[:1], nodes[-1].output] if nodes else []
+        floats += batch * sum(value.shape.size for value in ends)
         floor = max(batch * sum(node.flops for node in nodes) / peak, 4 * floats / bandwidth)
         spent = sum(
             max(t - overhead, 0)

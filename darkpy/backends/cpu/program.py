@@ -24,8 +24,10 @@ class Call(NamedTuple):
 
 
 class Step(NamedTuple):
+    """The steps of a loop over time share one list of calls, and each takes its own rows of it."""
+
     calls: list[Call]
-    starts: NDArray[np.int64]  # each task's first row, then the number of rows
+    starts: NDArray[np.int64]  # each task's first row, then the end of the last
     layer: int
     label: str
 
@@ -43,14 +45,18 @@ class Program:
         """`kept` pairs each buffer that the caller uses with the step it does so before."""
         self._borrowed: dict[Buffer, list[int]] = {buffer: [] for buffer in borrowed}
         self.steps, self.threads = steps, thread_count
-        cache.load([threads.RUNNER, *(call.kernel for step in steps for call in step.calls)])
+        self._sharing: dict[int, list[int]] = {}  # for each list of calls, the steps that make them
+        for index, step in enumerate(steps):
+            self._sharing.setdefault(id(step.calls), []).append(index)
+        calls = (call for indices in self._sharing.values() for call in steps[indices[0]].calls)
+        cache.load([threads.RUNNER, *(call.kernel for call in calls)])
         self._place(kept)
         self._encode()
         self._counters = allocate(len(steps) * (self.threads + 1) * layout.LINE, np.int64)
         addresses = [self._table.ctypes.data, self._counters.ctypes.data]
         self._job = np.array([*addresses, thread_count, 0, 0, -1], np.int64)
         self._job_address = self._job.ctypes.data
-        rows = np.cumsum([step.starts[-1] for step in steps])
+        rows = np.cumsum([step.starts[-1] - step.starts[0] for step in steps])
         self._pauses = (np.flatnonzero(np.diff(rows // ROWS_PER_JOB)) + 1).tolist()
 
     def run(self, first: int = 0, end: int | None = None) -> None:
@@ -78,11 +84,11 @@ class Program:
 
     def _place(self, kept: Sequence[tuple[Buffer, int]]) -> None:
         uses: dict[Buffer, list[int]] = {}
-        for index, step in enumerate(self.steps):
-            for call in step.calls:
+        for indices in self._sharing.values():
+            for call in self.steps[indices[0]].calls:
                 for argument in call.arguments:
                     if isinstance(argument, View):
-                        uses.setdefault(argument.buffer, []).append(index)
+                        uses.setdefault(argument.buffer, []).extend((indices[0], indices[-1]))
         for buffer, index in kept:
             uses.setdefault(buffer, []).append(index)
         lives = {buffer: (min(steps), max(steps)) for buffer, steps in uses.items()}
@@ -104,18 +110,20 @@ class Program:
         pieces: list[NDArray[np.int64]] = []  # the tasks' starts and the calls' rows
         links, length = [], 0  # `links` are words that point into `pieces`
         checked = target.current().checked
-        for index, step in enumerate(self.steps):
-            record = index * layout.STEP_WORDS
-            head[record : record + 4] = len(step.starts) - 1, length, len(head), len(step.calls)
-            links.append(record + 1)
-            pieces.append(step.starts)
-            length += len(step.starts)
+        for indices in self._sharing.values():
+            row_count = 0
+            for index in indices:
+                step, record = self.steps[index], index * layout.STEP_WORDS
+                head[record : record + 4] = len(step.starts) - 1, length, len(head), len(step.calls)
+                links.append(record + 1)
+                pieces.append(step.starts)
+                length, row_count = length + len(step.starts), max(row_count, step.starts[-1])
             for call in step.calls:
                 if checked:
                     check_views(call)
                 words, shifts, lent = self._words(call)
                 slots = [at for at, word in enumerate(words) if isinstance(word, np.ndarray)]
-                rows = np.empty((step.starts[-1], 1 + len(slots)), np.int64)
+                rows = np.empty((row_count, 1 + len(slots)), np.int64)
                 rows[:, 0] = call.when
                 for column, slot in enumerate(slots, 1):
                     rows[:, column], words[slot] = words[slot], 0

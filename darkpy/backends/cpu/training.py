@@ -12,12 +12,13 @@ from darkpy.backends.cpu.program import Call, Program, Step
 from darkpy.backends.cpu.views import Span, View, blocks
 from darkpy.graph import ops, passes
 from darkpy.graph.graph import Graph
-from darkpy.graph.ops import Array, Arrays, Parameter
+from darkpy.graph.ops import Array, Arrays, Parameter, Rate
 from darkpy.jit.memory import allocate
 from darkpy.vision import crop
 
 SGD = kernel("optimiser", "sgd")
 ADAM = kernel("optimiser", "adam")
+DROPBLOCK_RAMP = 0.85  # of a run, by which dropped blocks have their full size
 UPDATE_RUN = 1 << 16  # floats in one task
 
 
@@ -46,17 +47,17 @@ class Training:
         self,
         graph: Graph,
         arrays: Arrays,
-        gains: dict[Parameter, float],
+        rates: dict[Parameter, Rate],
         optimiser: Optimiser,
         threads: int,
         frozen: int = 0,
     ) -> None:
-        """`gains` multiplies the learning rate of each trainable parameter. Uses up `arrays`.
+        """`rates` lists the trainable parameters. Uses up `arrays`.
 
         The first `frozen` layers run as they do at inference, and never change.
         """
         self.threads, self.optimiser, self._frozen = threads, optimiser, frozen
-        self._gains = {p: gain for p, gain in gains.items() if p.layer >= frozen}
+        self._rates = {p: rate for p, rate in rates.items() if p.layer >= frozen}
         self._layout = Layout(graph.nodes)
         needed = 4 * (2 + optimiser.moments) * self._layout.size
         limits.require_memory(needed, "use a smaller network")
@@ -66,26 +67,29 @@ class Training:
         self._deltas = allocate(self._layout.size)
         self._moments = [allocate(self._layout.size) for _ in range(optimiser.moments)]
         self._settings = np.zeros(6, np.float32)
-        self._update = Program([self._update_step()], threads)
 
-    def resize(self, graph: Graph, batch: int) -> None:
-        """Plan for the same network at another input size or mini-batch."""
+    def trained_at(self, iteration: int) -> dict[Parameter, Rate]:
+        return {p: rate for p, rate in self._rates.items() if iteration > rate.after}
+
+    def resize(self, graph: Graph, batch: int, time_steps: int = 1, iteration: int = 1) -> None:
+        """Plan for an input size and mini-batch, and for what is trained at this iteration."""
+        self.trained = self.trained_at(iteration)
+        self._update = Program([self._update_step()] if self.trained else [], self.threads)
+        self._deltas.fill(0)  # batch norm's also build up while it is left alone
         self.outputs: list[Array] = []
         self.deltas: list[Array] = []
         self.__dict__.pop("program", None)  # free the old memory before taking the new
         graph = passes.for_training(graph, self._frozen)
-        blocks_ = View.of(self._values), View.of(self._deltas)
-        plan = TrainingPlan(graph, batch, self.threads, self._layout, *blocks_, self._gains)
+        memory = self._layout, View.of(self._values), View.of(self._deltas)
+        plan = TrainingPlan(graph, batch, self.threads, *memory, self.trained, time_steps)
         self.crop_draws = np.zeros((batch, crop.DRAW_SIZE), np.float32)
         for node in graph.nodes:
             if isinstance(node.op, ops.Crop):
                 self.crop_draws[:] = crop.central(node.inputs[0].shape[1:], node.output.shape[1:])
         plan.lower_forward(View.of(self.crop_draws), self._frozen)
         outputs = [plan.view(value) for value in graph.outputs]
-        self.turn = len(plan.steps)  # the first step of the backward pass
-        deltas = [plan.new_map(value) for value in graph.outputs]
-        for value, delta in zip(graph.outputs, deltas, strict=True):
-            plan.send(value, delta)
+        self.turn = plan.pause()  # the first step of the backward pass
+        deltas = plan.receive(graph.outputs)
         plan.lower_backward()
         self._plan = plan
         kept = [(view.buffer, self.turn) for view in outputs + deltas]
@@ -95,17 +99,25 @@ class Training:
         )
 
     def forward(
-        self, images: Array, seed: int, rolling_rate: float, replace_unset: bool = True
+        self,
+        images: Array,
+        seed: int,
+        rolling_rate: float,
+        replace_unset: bool = True,
+        spent: float = 1.0,
     ) -> None:
         """`seed` draws dropout's masks. Rolling statistics move by `rolling_rate`.
 
         With `replace_unset`, those that are still all zero take the batch's values outright.
+        `spent` is the share of the run that is done. Recurrent layers start from zeros.
         """
         assert images.shape == self._plan.input.shape and images.dtype == np.float32
         assert images.flags.c_contiguous
         self._images = images  # backward reads them too
-        self._plan.seed.buffer.array[:] = seed  # type: ignore[index]
-        self._plan.rolling_rate.buffer.array[:] = rolling_rate, replace_unset  # type: ignore[index]
+        self._plan.seed[:], self._plan.rolling_rate[:] = seed, (rolling_rate, replace_unset)
+        self._plan.ramp[:] = min(1, spent / DROPBLOCK_RAMP)
+        for state in self._plan.states.values():
+            state.fill(0)
         self.program.lend(images)
         self.program.run(0, self.turn)
 
@@ -144,16 +156,17 @@ class Training:
             block[:] = self._layout.pack(arrays)
 
     def _update_step(self) -> Step:
-        """A call for each learning-rate multiplier, made by the rows that have it."""
+        """A call for each gain and clip, made by the rows that have them."""
+        kinds = list(dict.fromkeys(rate[:2] for rate in self.trained.values()))
         runs = [
-            (span.start + start, size, gain, parameter.role == "weights")
-            for parameter, gain in self._gains.items()
+            (span.start + start, size, kinds.index(rate[:2]), parameter.role == "weights")
+            for parameter, rate in self.trained.items()
             for span in [self._layout.slots[parameter].span]
             for start, size in zip(*blocks(span.size, UPDATE_RUN), strict=True)
         ]
-        starts, sizes, gains, decays = map(np.array, zip(*runs, strict=True))
+        starts, sizes, kind, decays = map(np.array, zip(*runs, strict=True))
         arrays = self._values, self._deltas, *self._moments[: 2 if self.optimiser.adam else 1]
         operands = *(View.of(a).at(Span(starts, sizes)) for a in arrays), View.of(self._settings)
         function, extra = (ADAM, ()) if self.optimiser.adam else (SGD, (decays,))
-        calls = [Call(function, (*operands, gain, *extra), gains == gain) for gain in set(gains)]
+        calls = [Call(function, (*operands, *k, *extra), kind == i) for i, k in enumerate(kinds)]
         return Step(calls, np.arange(len(runs) + 1), 0, "update")

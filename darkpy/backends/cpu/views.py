@@ -49,6 +49,10 @@ class Span(NamedTuple):
     def stop(self) -> PerRow:
         return self.start + self.size
 
+    def pick(self, index: PerRow) -> "Span":
+        """The spans of these rows."""
+        return Span(*(part[index] if isinstance(part, np.ndarray) else part for part in self))
+
     def scaled(self, factor: int, limit: int) -> "Span":
         start = self.start * factor
         return Span(start, np.minimum(self.size * factor, limit - start))

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from darkpy.formats.cfg import Section
+from darkpy.formats.tree import Tree
 from darkpy.graph.ops import Array
 
 
@@ -16,13 +17,16 @@ class Candidates(NamedTuple):
     boxes: Array  # centre and size, in fractions of what the network saw
     scores: Array
     classes: NDArray[np.int64]
+    slots: NDArray[np.int64]  # each box's place among all that its head predicts
 
     @staticmethod
-    def above(threshold: float, boxes: NDArray[np.floating], scores: Array) -> "Candidates":
+    def above(
+        threshold: float, boxes: NDArray[np.floating], scores: Array, slots: NDArray[np.int64]
+    ) -> "Candidates":
         """`scores` is [boxes, classes]."""
         rows, classes = np.divmod(np.flatnonzero(scores > threshold), scores.shape[1])
         return Candidates(
-            boxes[rows].astype(np.float32, copy=False), scores[rows, classes], classes
+            boxes[rows].astype(np.float32, copy=False), scores[rows, classes], classes, slots[rows]
         )
 
 
@@ -37,6 +41,9 @@ class Loss(ABC):
 class DetectionHead(ABC):
     nms_exponent = 0.0  # see `vision.boxes.suppress`
     most_boxes = 200
+    box_values = 4  # before a slot's objectness
+    tree: Tree | None = None
+    class_map: NDArray[np.int64] | None = None  # the network's class for each of a data set's
 
     def __init__(self, section: Section, classes: int) -> None:
         self.section = section
@@ -46,11 +53,16 @@ class DetectionHead(ABC):
         self.resize = section.positive("resize", 1)
         self.multi_scale = 0.0
 
+    @property
+    def slot_size(self) -> int:
+        return self.box_values + 1 + self.classes
+
     def initialise(self, biases: Array) -> None:  # noqa: B027
         """Set the first biases of the layer that feeds this head."""
 
     @abstractmethod
-    def decode(self, raw: Array, threshold: float) -> Candidates: ...
+    def decode(self, raw: Array, threshold: float, hier: float | None = 0.5) -> Candidates:
+        """`hier` says how far to descend a tree. With None, every class is scored."""
 
     @abstractmethod
     def loss(self, delta: Array, raw: Array, truths: list[Array], seen: int) -> float:

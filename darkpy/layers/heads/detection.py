@@ -57,13 +57,14 @@ class Detection(DetectionHead):
         classes, confidence, boxes = self._parts(raw.transpose(2, 0, 1).flatten())
         return softmax(classes) if self.softmax else classes, confidence, boxes
 
-    def decode(self, raw: Array, threshold: float) -> Candidates:
+    def decode(self, raw: Array, threshold: float, hier: float | None = 0.5) -> Candidates:
         classes, confidence, boxes = self._predictions(raw)
         cells = np.indices((self.side, self.side))[::-1].reshape(2, -1, 1).transpose(1, 2, 0)
         sizes = boxes[..., 2:] ** 2 if self.sqrt else boxes[..., 2:]
         decoded = np.concatenate([(cells + boxes[..., :2]) / self.side, sizes], axis=2)
         scores = confidence[..., None] * classes[:, None]
-        return Candidates.above(threshold, decoded.reshape(-1, 4), scores.reshape(-1, self.classes))
+        flat = decoded.reshape(-1, 4), scores.reshape(-1, self.classes)
+        return Candidates.above(threshold, *flat, np.arange(confidence.size))
 
     def loss(self, delta: Array, raw: Array, truths: list[Array], seen: int) -> float:
         rng = np.random.default_rng(seen) if self.random and seen < RANDOM_IMAGES else None

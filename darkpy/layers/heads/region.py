@@ -3,6 +3,7 @@
 import numpy as np
 
 from darkpy.formats.cfg import Section
+from darkpy.formats.tree import Tree, read_tree
 from darkpy.graph.graph import Value
 from darkpy.graph.ops import Array
 from darkpy.jit.cache import Kernel
@@ -27,15 +28,24 @@ class Region(AnchoredHead):
         self.require_channels(net, len(self.anchors))
         self.anchors /= np.array(net.previous(section).shape[:0:-1], np.float32)  # given in cells
         self.class_function = softmax if section.flag("softmax") else sigmoid
+        self.tree = read_tree(section, self.classes)
+        tree = self.tree or Tree([-1] * self.classes)
+        self.family = np.column_stack(
+            [tree.edges[tree.groups], tree.edges[tree.groups + 1], tree.parents]
+        )
         self.flags = [section.flag(key) for key in ("softmax", "bias_match", "rescore")]
+        self.flags[0] |= bool(self.tree)
+        section.asked |= {"absolute", "log", "sqrt"}  # which Darknet reads and never uses
         self.scales = section.number("thresh", 0.5), *loss_scales(section)
 
-    def decode(self, raw: Array, threshold: float) -> Candidates:
-        slots, cells, anchor = self.likely(raw, logit_below(threshold))
+    def decode(self, raw: Array, threshold: float, hier: float | None = 0.5) -> Candidates:
+        slots, cells, anchor, places = self.likely(raw, logit_below(threshold))
         centres = (cells + sigmoid(slots[:, :2])) / raw.shape[1::-1]
         sizes = np.exp(np.minimum(slots[:, 2:4], LARGEST_EXPONENT)) * self.anchors[anchor]
-        scores = sigmoid(slots[:, 4:5]) * self.class_function(slots[:, 5:])
-        return Candidates.above(threshold, np.concatenate([centres, sizes], axis=1), scores)
+        logits = slots[:, 5:]
+        classes = descend(self.tree, logits, hier) if self.tree else self.class_function(logits)
+        boxes = np.concatenate([centres, sizes], axis=1)
+        return Candidates.above(threshold, boxes, sigmoid(slots[:, 4:5]) * classes, places)
 
     def loss(self, delta: Array, raw: Array, truths: list[Array], seen: int) -> float:
         delta.fill(0)
@@ -46,6 +56,7 @@ class Region(AnchoredHead):
                 image,
                 truth,
                 self.anchors,
+                self.family,
                 seen < PRIOR_IMAGES,
                 *self.flags,
                 *self.scales,
@@ -54,3 +65,28 @@ class Region(AnchoredHead):
         squashed = sigmoid(slots[..., [0, 1, 4]])
         deltas[..., [0, 1, 4]] *= squashed * (1 - squashed)
         return cost
+
+
+def descend(tree: Tree, logits: Array, hier: float | None) -> Array:
+    """For each row, 1 at the class where pjreddie's hierarchy_top_prediction stops.
+
+    With no `hier`, each class's own probability.
+    """
+    firsts = tree.edges[:-1]
+    powers = np.exp(logits - np.maximum.reduceat(logits, firsts, axis=1)[:, tree.groups])
+    powers /= np.add.reduceat(powers, firsts, axis=1)[:, tree.groups]
+    absolute = tree.absolute(powers)
+    if hier is None:
+        return absolute
+    chosen = np.zeros_like(absolute)
+    for marks, probabilities in zip(chosen, absolute, strict=True):
+        node, product = -1, 1.0
+        while node in tree.children:
+            first, end = tree.edges[tree.children[node] :][:2]
+            best = int(first + probabilities[first:end].argmax())
+            product *= probabilities[best]
+            if product <= hier and node >= 0:
+                break
+            node = best
+        marks[node] = 1
+    return chosen

@@ -1,4 +1,4 @@
-"""The [yolo] head of YOLOv3 and later."""
+"""The [yolo] head of YOLOv3 and later, and [Gaussian_yolo]."""
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from darkpy.layers.heads.base import Candidates, sigmoid
 from darkpy.layers.heads.kernels.options import BOX_LOSSES, MSE, YoloOptions
 
 YOLO_LOSS = Kernel("darkpy.layers.heads.kernels.yolo", "yolo_loss")
+CORNERS = {"left_top": -1, "center": 0, "right_bottom": 1}
 
 
 def build(section: Section, net: Builder) -> tuple[Value, "Yolo"]:
@@ -23,10 +24,25 @@ class Yolo(AnchoredHead):
         super().__init__(section, net, pjreddie_most=90)
         mask = section.integers("mask", 0, len(self.anchors) - 1) or range(len(self.anchors))
         self.mask = np.array(mask, np.int64)
+        gaussian = section.name == "gaussian_yolo"
+        self.box_values = 8 if gaussian else 4
         self.require_channels(net, len(self.mask))
+        # A Gaussian slot has an uncertainty after each coordinate. This order moves them to its
+        # end.
+        self.order = np.r_[0:8:2, 8 : 9 + self.classes, 1:8:2] if gaussian else slice(None)
+        point = section.choice("yolo_point", "center", CORNERS) if gaussian else "center"
+        if section.text("embedding_layer"):
+            embeddings, grid = (
+                net.sources(section, "embedding_layer")[0],
+                net.previous(section).shape,
+            )
+            if embeddings.shape[1:] != grid[1:] or embeddings.shape.channels % len(self.mask):
+                cause = f"must give an equal share of channels to each anchor of the {grid} grid"
+                raise section.error("embedding_layer", cause)
+            net.extras["embeddings", net.index] = embeddings
         # Anchors are in input pixels, and stay so when the network is resized.
         self.anchors /= np.array(net.input.shape[:0:-1], np.float32)
-        new_coords = section.flag("new_coords")
+        new_coords = not gaussian and section.flag("new_coords")
         # With new_coords the layer before applies the sigmoid, except in cfgs from late 2020.
         before = net.layers[-1] if net.layers else None
         linear = (
@@ -50,10 +66,13 @@ class Yolo(AnchoredHead):
             max_delta=section.positive("max_delta", 3e38),
             objectness_smooth=section.flag("objectness_smooth"),
             label_smooth_eps=section.number("label_smooth_eps", 0, 0, 1),
-            focal_loss=section.flag("focal_loss"),
+            focal_loss=not gaussian and section.flag("focal_loss"),
+            gaussian=gaussian,
+            uc_normalizer=section.number("uc_normalizer", 1) if gaussian else 0,
+            corner=CORNERS[point],
         )
         self.delta_normalizer = section.number("delta_normalizer", 1)
-        self.show_details = section.flag("show_details", True)
+        self.show_details = section.flag("show_details", True) and not gaussian
         self.class_weights = np.ones(self.classes, np.float32)
         if counts := section.integers("counters_per_class"):
             if len(counts) != self.classes:
@@ -73,11 +92,12 @@ class Yolo(AnchoredHead):
         }
         self.nms_exponent = exponents[section.choice("nms_kind", "default", exponents)]
 
-    def decode(self, raw: Array, threshold: float) -> Candidates:
+    def decode(self, raw: Array, threshold: float, hier: float | None = 0.5) -> Candidates:
         options = self.options
-        slots, cells, anchor = self.likely(
+        slots, cells, anchor, places = self.likely(
             raw, threshold if options.activated else logit_below(threshold)
         )
+        slots = slots[:, self.order]
         values = slots if options.activated else sigmoid(slots)
         offsets = values[:, :2] * options.scale_x_y - (options.scale_x_y - 1) / 2
         growth = (
@@ -85,27 +105,23 @@ class Yolo(AnchoredHead):
             if options.new_coords
             else np.exp(np.minimum(slots[:, 2:4], LARGEST_EXPONENT))
         )
-        boxes = np.concatenate(
-            [(cells + offsets) / raw.shape[1::-1], growth * self.anchors[self.mask[anchor]]], axis=1
-        )
-        return Candidates.above(threshold, boxes, values[:, 4:5] * values[:, 5:])
+        sizes = growth * self.anchors[self.mask[anchor]]
+        centres = (cells + offsets) / raw.shape[1::-1] - options.corner / 2 * sizes
+        scores = values[:, 4:5] * values[:, 5 : 5 + self.classes]
+        if options.gaussian:
+            scores *= 1 - values[:, -4:].mean(1, keepdims=True)
+        return Candidates.above(threshold, np.concatenate([centres, sizes], 1), scores, places)
 
     def loss(self, delta: Array, raw: Array, truths: list[Array], seen: int) -> float:
         totals = np.zeros(4, np.float32)
-        options = np.array(self.options, np.float32)
-        for image_delta, image, truth in zip(
-            self.slots(delta), self.slots(raw), truths, strict=True
-        ):
-            YOLO_LOSS(
-                image_delta,
-                totals,
-                image,
-                truth,
-                self.anchors,
-                self.mask,
-                self.class_weights,
-                options,
-            )
+        settings = self.anchors, self.mask, self.class_weights, np.array(self.options, np.float32)
+        for out, image, truth in zip(self.slots(delta), self.slots(raw), truths, strict=True):
+            if self.options.gaussian:
+                moved = np.empty(out.shape, np.float32)
+                YOLO_LOSS(moved, totals, image[..., self.order].copy(), truth, *settings)
+                out[..., self.order] = moved
+            else:
+                YOLO_LOSS(out, totals, image, truth, *settings)
         if self.delta_normalizer != 1:
             delta *= self.delta_normalizer
         box_squares, other_squares, misfit, assigned = totals.tolist()

@@ -30,6 +30,7 @@ DIRECT_HANDICAP = 1.15  # for copying into a padded frame, which Winograd does w
 STRIP_OVERLAPS = 5  # a strip of a chain is this many times as tall as its overlap
 CHAIN_SHARE = 8  # a chain's largest strip takes about this fraction of the cache
 GRADIENT_PIXELS = 160  # in a strip of a direct weight gradient
+GRADIENT_ROWS = 512  # taps in a block of it
 GRADIENT_TASKS = 2  # for each thread
 MOST_TRANSFORMED = 1 << 21  # floats of weights that may be transformed ahead of their use
 MOST_KEPT = 5 << 16  # of those, that inference keeps from one run to the next
@@ -76,7 +77,7 @@ def direct(*shapes: int) -> tuple[float, int, int]:
 @functools.cache
 def _direct(
     lanes: int, images: int, rows: int, row_pixels: int, depth: int,
-    pixel_inputs: int, filters: int, grouped: bool, threads: int,
+    pixel_inputs: int, filters: int, threads: int,
 ) -> list[tuple[float, int, int]]:  # fmt: skip
     panels, width = panel_layout(filters)
     cache = cache_floats()
@@ -86,7 +87,7 @@ def _direct(
         image_parts, row_parts = min(strips, images), min(ceil_div(strips, images), rows)
         largest = ceil_div(images, image_parts) * ceil_div(rows, row_parts) * row_pixels
         mean = images * rows * row_pixels / (image_parts * row_parts)
-        for parts in part_counts(1 if grouped else panels, threads):
+        for parts in part_counts(panels, threads):
             run, tasks = ceil_div(panels, parts), image_parts * row_parts * parts
             again = spilled(largest * (pixel_inputs + width) + depth * width)
             each = run * product_cycles(largest, depth, width / lanes)

@@ -40,15 +40,18 @@ def convolve(plan: Plan, x: View, filt: Filter, output: Output) -> None:
     if filt.depthwise:
         convolve_chain(plan, x, [(filt, output)])
         return
+    if filt.weights.shape[0] > 1:
+        convolve_groups(plan, x, filt, output)
+        return
     images, height, width, filters = output.shape
-    groups, panels, *window, panel_width = filt.weights.shape
+    _, panels, *window, panel_width = filt.weights.shape
     depth = math.prod(window)
     strips, column_parts = costs.direct(
-        images, ceil_div(height, output.unit), output.unit * width, groups * depth,
-        x.shape[3] * filt.stride[0] * filt.stride[1], filters // groups, groups > 1, plan.threads,
+        images, ceil_div(height, output.unit), output.unit * width, depth,
+        x.shape[3] * filt.stride[0] * filt.stride[1], filters, plan.threads,
     )[1:]  # fmt: skip
     # A task goes through its panels one at a time, fetching the next one's weights meanwhile.
-    paged = groups == 1 and (column_parts > 1 or panels * depth * panel_width > cache_floats() // 8)
+    paged = column_parts > 1 or panels * depth * panel_width > cache_floats() // 8
     columns = blocks(filters, panel_width) if paged else split(filters, 1)
     rows = split(height, ceil_div(strips, images), output.unit)
     (image_span, row_span, channels), (i, j, panel) = product(split(images, strips), rows, columns)
@@ -69,6 +72,27 @@ def convolve(plan: Plan, x: View, filt: Filter, output: Output) -> None:
     a, before = windows(x.at(image_span), filt, filt.top(row_span), store.out.shape, opens_task)
     calls = [*before, dense_call(plan, store, a, weights, upcoming), *after]
     plan.step("direct", calls, opens_task)
+
+
+def convolve_groups(plan: Plan, x: View, filt: Filter, output: Output) -> None:
+    """A task takes a run of groups through a strip. Heavy weights are cut before the map is."""
+    images, height, width, filters = output.shape
+    groups, _, channels, *_ = filt.weights.shape
+    heavy = math.prod(filt.weights.shape) > math.prod(x.shape)
+    parts = plan.parts(math.prod(filt.weights.shape) + 2 * math.prod(x.shape))
+    runs = split(groups, parts if heavy else ceil_div(parts * output.unit, images * height))
+    strips = ceil_div(parts, len(runs.start))
+    rows = split(height, ceil_div(strips, images), output.unit)
+    (image_span, row_span, run), (i, j, _) = product(split(images, strips), rows, runs)
+    outputs = run.scaled(filters // groups, filters)
+    region = Region(image_span, row_span, Span(0, width), outputs, i * len(rows.start) + j)
+    store, after = output.store(region, as_matrix=True)
+    source = x.at(image_span, ALL, ALL, run.scaled(channels, x.shape[3]))
+    filt = filt._replace(weights=filt.weights.at(run))
+    a, before = windows(source, filt, filt.top(row_span), store.out.shape)
+    plan.step(
+        "direct", [*before, dense_call(plan, store, a, filt.weights.merge(2, 3)), *after], len(i)
+    )
 
 
 def convolve_chain(plan: Plan, x: View, stages: list[tuple[Filter, Output]]) -> None:
@@ -175,7 +199,7 @@ def dense_call(
     )
 
 
-def by_group(view: View, groups: int) -> View:
+def by_group(view: View, groups: PerRow) -> View:
     """[images, height, width, channels] as [groups, pixels, channels in a group]."""
     each = view.shape[3] // groups
     return view.pixels().expand(1, (groups, each), (most(each), 1)).transpose(1, 0, 2)
@@ -193,23 +217,32 @@ def depthwise_weight_gradient(plan: Plan, x: View, gradient: View, filt: Filter)
 
 
 def weight_gradient(plan: Plan, x: View, gradient: View, filt: Filter) -> None:
-    """A task sums one block of input channels over one share of the strips."""
+    """A task sums one block of channels by filters over one share of the strips."""
     images, height, width, filters = gradient.shape
-    groups, panels, channels, *_, panel_width = filt.weights.shape
+    groups, panels, channels, *window, panel_width = filt.weights.shape
     strips = plan.strips(gradient.shape, ceil_div(images * height * width, costs.GRADIENT_PIXELS))
     count = len(strips.patch)
-    block_count = ceil_div(math.prod(filt.weights.shape), cache_floats() // 4)
-    channel_blocks = split(channels, max(block_count, ceil_div(plan.threads, count)), 16)
-    shares = Shares(plan, filt.weights, count, len(channel_blocks.start))
-    (block, _, columns), (_, strip, panel) = product(
-        channel_blocks, blocks(count, 1), blocks(filters // groups, panel_width)
+    # Blocks are tall, because each packs the gradient anew.
+    taps, floats = math.prod(window), cache_floats() // 4
+    tall = ceil_div(channels * taps, costs.GRADIENT_ROWS)
+    runs = split(panels, ceil_div(math.prod(filt.weights.shape), floats * tall))
+    block_count = ceil_div(math.prod(filt.weights.shape), floats * len(runs.start))
+    block_count = max(block_count, ceil_div(plan.threads, count * len(runs.start)))
+    channel_blocks = split(channels, block_count, 16)
+    shares = Shares(plan, filt.weights, count, len(channel_blocks.start) * len(runs.start))
+    _, (block_index, run, strip, step) = product(
+        channel_blocks, runs, blocks(count, 1), blocks(most(runs.size), 1)
     )
-    image_span, rows = (Span(*(np.broadcast_to(v, count)[strip] for v in s)) for s in strips[:2])
+    inside = step < runs.size[run]
+    block, strip, leads = channel_blocks.pick(block_index[inside]), strip[inside], step[inside] == 0
+    panel = (runs.start[run] + step)[inside]
+    columns = blocks(filters // groups, panel_width).pick(panel)
+    image_span, rows = strips.images.pick(strip), strips.rows.pick(strip)
     source = x.at(image_span)
     if groups == 1:  # pad only the block's channels
         source = source.at(ALL, ALL, ALL, block)
     shape = image_span.size, rows.size, width, 0
-    a, calls = windows(source, filt, filt.top(rows), shape, panel == 0)
+    a, calls = windows(source, filt, filt.top(rows), shape, leads)
     a = a.at(ALL, ALL, ALL, ALL, ALL if groups == 1 else block).transpose(0, 4, 5, 6, 1, 2, 3)
     b = by_group(gradient.at(image_span, rows), groups).at(ALL, None, ALL, columns)
     if panels > 1:  # rows far apart would crowd into a few cache sets
@@ -222,7 +255,7 @@ def weight_gradient(plan: Plan, x: View, gradient: View, filt: Filter) -> None:
     out = shares.target(strip).at(ALL, panel, block).merge(1, 3).at(ALL, ALL, Span(0, columns.size))
     first = shares.opens(strip)
     calls.append(multiply(plan, Store.plain(out, shares.direct | ~first), a, 3, b))
-    plan.step("direct weight gradient", calls, first & (panel == 0))
+    plan.step("direct weight gradient", calls, first & leads)
     shares.add_up()
 
 

@@ -1,34 +1,36 @@
 """Choose an algorithm for a convolution and for each of its gradients."""
 
 import math
-import sys
 from typing import NamedTuple
 
 from darkpy.backends.cpu.convolution import costs, direct, winograd
 from darkpy.backends.cpu.convolution.parts import Filter, Output
 from darkpy.backends.cpu.parameters import TRANSPOSE, panel_layout
-from darkpy.backends.cpu.plan import Plan
+from darkpy.backends.cpu.plan import Plan, kernel
 from darkpy.backends.cpu.program import Call
-from darkpy.backends.cpu.views import ALL, Span, View, blocks, ceil_div, product
+from darkpy.backends.cpu.views import ALL, Span, View, blocks, ceil_div, product, split
 from darkpy.graph.graph import Node
 from darkpy.graph.ops import Convolution
 
+BINARISE = kernel("elementwise", "binarise")
 FEWEST_WINOGRAD_CHANNELS = 8
 
 
 def forward(plan: Plan, nodes: list[Node], with_moments: bool = False) -> Output:
     """Lower one convolution, or a chain of them."""
     first = nodes[0]
+    if first.op.transposed:
+        out, x = plan.view(first.output), plan.view(first.inputs[0])
+        input_gradient(plan, out, False, x, filter_of(plan, first.op))
+        return Output(out)
     x = plan.view(first.inputs[0]) if first.op.depthwise else plan.any_layout(first.inputs[0])
     stages = []
     for node in nodes:
         op = node.op
         bias = plan.parameter(op.bias) if op.bias else None
         residual = plan.view(node.inputs[1]) if len(node.inputs) > 1 else None
-        output = Output(
-            plan.view(node.output), bias, op.activation, residual, op.pooled, with_moments
-        )
-        stages.append((Filter.of(op, plan.parameter(op.weights)), output))
+        epilogue = bias, op.activation, residual, op.multiplies, op.pool, with_moments
+        stages.append((filter_of(plan, op), Output(plan.view(node.output), *epilogue)))
     if len(stages) > 1:
         direct.convolve_chain(plan, x, stages)
     else:
@@ -36,8 +38,22 @@ def forward(plan: Plan, nodes: list[Node], with_moments: bool = False) -> Output
     return stages[-1][1]
 
 
-def chains(plan: Plan, layers: int = sys.maxsize) -> list[list[Node]]:
-    """The graph's nodes, with each depthwise convolution joined to its cheap neighbours.
+def filter_of(plan: Plan, op: Convolution) -> Filter:
+    weights = plan.parameter(op.weights)
+    if not op.binary:
+        return Filter.of(op, weights)
+    with plan.deriving(View.new("arena", *weights.shape)) as signs:
+        pair = [
+            view.merge(0, 2).at(None) if op.depthwise else view.merge(2, 3).merge(0, 2)
+            for view in (signs, weights)
+        ]
+        run = split(pair[0].shape[0], plan.parts(op.weights.size))
+        plan.step("binarise", [Call(BINARISE, tuple(v.at(run) for v in pair))], len(run.start))
+    return Filter.of(op, signs)
+
+
+def chains(plan: Plan, nodes: list[Node], layers: int) -> list[list[Node]]:
+    """The nodes, with each depthwise convolution joined to its cheap neighbours.
 
     Only the first `layers` layers are joined, since backward needs the maps between the others.
     """
@@ -45,20 +61,19 @@ def chains(plan: Plan, layers: int = sys.maxsize) -> list[list[Node]]:
 
     def joins(chain: list[Node], node: Node) -> bool:
         last = chain[-1]
-        if not (isinstance(last.op, Convolution) and isinstance(node.op, Convolution)):
+        if not all(isinstance(n.op, Convolution) and not n.op.transposed for n in (last, node)):
             return False
         private = node.inputs[0] is last.output and readers[last.output] == 1
         tall = plan.batch * node.output.shape.height >= 3 * plan.threads  # enough strips for all
-        if not (private and tall) or last.op.pooled or len(last.inputs) > 1:
+        if not (private and tall and touches_input(node)) or last.op.pool or len(last.inputs) > 1:
             return False
         if any(link.op.depthwise for link in chain):
             return last.op.depthwise and pointwise(node.op)
         narrow = last.inputs[0].shape.channels < FEWEST_WINOGRAD_CHANNELS
-        within = max(node.op.padding) < min(node.op.weights.shape[2:])  # no strip is all padding
-        return node.op.depthwise and within and (pointwise(last.op) or narrow)
+        return node.op.depthwise and (pointwise(last.op) or narrow)
 
     grouped: list[list[Node]] = []
-    for node in plan.graph.nodes:
+    for node in nodes:
         if grouped and node.layer < layers and joins(grouped[-1], node):
             grouped[-1].append(node)
         else:
@@ -66,14 +81,25 @@ def chains(plan: Plan, layers: int = sys.maxsize) -> list[list[Node]]:
     return grouped
 
 
+def touches_input(node: Node) -> bool:
+    """Whether no row of windows lies wholly in the padding."""
+    op = node.op
+    rows = node.output.shape.height * (op.pool.size[0] if op.pool else 1)
+    lowest = (rows - 1) * op.stride[0] - op.padding[0]
+    return bool(op.padding[0] < op.weights.shape[2] and lowest < node.inputs[0].shape.height)
+
+
 def pointwise(op: Convolution) -> bool:
     return not op.depthwise and op.weights.shape[2:] == (1, 1) and op.padding == (0, 0)
 
 
+def suits_winograd(filt: Filter, channels: int) -> bool:
+    dense = not filt.depthwise and filt.weights.shape[0] == 1
+    return dense and filt.dilation == (1, 1) and channels >= FEWEST_WINOGRAD_CHANNELS
+
+
 def winograd_kind(filt: Filter) -> str | None:
-    if filt.depthwise or filt.size != (3, 3) or filt.dilation != (1, 1):
-        return None
-    if filt.weights.shape[0] > 1 or filt.weights.shape[2] < FEWEST_WINOGRAD_CHANNELS:
+    if filt.size != (3, 3) or not suits_winograd(filt, filt.weights.shape[2]):
         return None
     return {(1, 1): "plain", (2, 2): "down"}.get(filt.stride)
 
@@ -82,7 +108,7 @@ def direct_cycles(plan: Plan, shape: tuple[int, ...], channels: int) -> float:
     """For a dense 3x3 convolution with an output of this shape."""
     images, height, width, filters = shape
     return (
-        costs.direct(images, height, width, 9 * channels, channels, filters, False, plan.threads)[0]
+        costs.direct(images, height, width, 9 * channels, channels, filters, plan.threads)[0]
         * costs.DIRECT_HANDICAP
     )
 
@@ -153,7 +179,14 @@ def input_gradient(plan: Plan, out: View, accumulate: bool, gradient: View, filt
         plan.clear(out)  # some inputs are read by no tap
     for y in rows:
         for x in columns:
-            weights = transposed(plan, filt, filters, y.taps, x.taps)
+            # Winograd's 3x3 takes fewer products than a plain 2x2, so zeros fill that up.
+            sizes = [
+                len(range(size)[phase.taps]) for size, phase in zip(filt.size, (y, x), strict=True)
+            ]
+            filled = (
+                sizes == [2, 2] and suits_winograd(filt, filters // 4) and min(out.shape[1:]) > 15
+            )
+            weights = transposed(plan, filt, filters, y.taps, x.taps, filled)
             part = out.at(
                 ALL, slice(y.first, None, filt.stride[0]), slice(x.first, None, filt.stride[1])
             )
@@ -161,21 +194,28 @@ def input_gradient(plan: Plan, out: View, accumulate: bool, gradient: View, filt
             convolve(plan, gradient, flipped, Output(part, residual=part if accumulate else None))
 
 
-def transposed(plan: Plan, filt: Filter, filters: int, rows: slice, columns: slice) -> View:
-    """The chosen taps, with channels and filters swapped."""
+def transposed(
+    plan: Plan, filt: Filter, filters: int, rows: slice, columns: slice, filled: bool = False
+) -> View:
+    """The chosen taps, with channels and filters swapped; `filled` adds a row and a column of 0."""
     if filt.depthwise:
         return filt.weights.at(rows, columns)
     source = filt.weights.at(ALL, ALL, ALL, rows, columns)
     groups, _, channels, height, width, panel_width = source.shape
     filters //= groups
     panels, new_width = panel_layout(channels)
-    out = View.new("arena", groups, panels, filters, height, width, new_width)
     (_, channel, column), (group, new_panel, panel) = product(
         blocks(groups, 1), blocks(channels, new_width), blocks(filters, panel_width)
     )
     block = source.at(group, panel, channel, ALL, ALL, Span(0, column.size)).transpose(1, 2, 0, 3)
-    turned = out.at(group, new_panel, column, ALL, ALL, Span(0, channel.size)).transpose(1, 2, 0, 3)
     rows_per_task = ceil_div(len(group), 4 * plan.threads)
     opens_task = blocks(len(group), 1).start % rows_per_task == 0
-    plan.step("transpose weights", [Call(TRANSPOSE, (turned, block))], opens_task)
+    window = height + filled, width + filled
+    with plan.deriving(View.new("arena", groups, panels, filters, *window, new_width)) as out:
+        if filled:
+            plan.clear(out.merge(0, 3))
+        taps = Span(0, height), Span(0, width)
+        turned = out.at(group, new_panel, column, *taps, Span(0, channel.size))
+        call = Call(TRANSPOSE, (turned.transpose(1, 2, 0, 3), block))
+        plan.step("transpose weights", [call], opens_task)
     return out

@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from darkpy.backends.cpu.plan import BLEND, Plan, Region, identity, kernel, zeros
+from darkpy.backends.cpu.plan import BLEND, MULTIPLY_ADD, Plan, Region, identity, kernel, zeros
 from darkpy.backends.cpu.program import Call
+from darkpy.backends.cpu.resampling import block_sums
 from darkpy.backends.cpu.views import ALL, PerRow, Span, View, most, round_up
-from darkpy.graph.ops import LINEAR, Activation, Convolution, Pair
+from darkpy.graph.ops import LINEAR, Activation, Convolution, MaxPool, Pair, SumPool
 from darkpy.jit.cache import common
 
 MATMUL = common(kernel("matmul", "matmul"))
@@ -66,14 +67,17 @@ class Output:
         bias: View | None = None,
         activation: Activation = LINEAR,
         residual: View | None = None,
-        pooled: bool = False,
+        multiplies: bool = False,
+        pool: MaxPool | SumPool | None = None,
         with_moments: bool = False,
     ) -> None:
-        self.view, self.activation, self.residual, self.pooled = view, activation, residual, pooled
+        self.view, self.activation, self.pool = view, activation, pool
+        self.residual = None if multiplies else residual
+        self.factors = residual if multiplies else None
         self.bias = bias or zeros(view.shape[3])
         self.with_moments = with_moments
         self.moments: View | None = None  # [patches, 3, channels], once the regions are known
-        self.unit = 2 if pooled else 1  # regions start and end on its multiples
+        self.unit = pool.size[0] if pool else 1  # regions start and end on its multiples
         images, height, width, channels = view.shape
         self.shape = images, height * self.unit, width * self.unit, channels  # before pooling
 
@@ -81,7 +85,7 @@ class Output:
         """How the kernel stores `region`, and the calls to follow it."""
         shape = [span.size for span in region[:4]]
         bias = self.bias.at(region.channels)
-        indirect = self.pooled or (as_matrix and not region.of(self.view).can_merge(0, 3))
+        indirect = bool(self.pool) or (as_matrix and not region.of(self.view).can_merge(0, 3))
         out = scratch_map(*shape) if indirect else region.of(self.view)
         residual = region.of(self.residual) if self.residual else out
         in_kernel = self.activation.name == "leaky"
@@ -90,21 +94,29 @@ class Output:
         store = Store(out, bias, residual if adds else out, int(adds and in_kernel), slope)
         after = []
         if not in_kernel:
-            arguments = out, out, identity(shape[3]), residual, int(adds), 1.0
+            arguments = out, out, identity(shape[3]), residual, int(adds), self.activation.slope
             after.append(Call(ACTIVATE.of(self.activation.name), arguments))
+        if self.factors:
+            after.append(Call(MULTIPLY_ADD, (out, out, region.of(self.factors), zeros(*shape))))
         if self.with_moments:
-            self.moments = View.new("arena", most(region.patch) + 1, 3, self.shape[3])
-            after.append(
-                Call(PATCH_MOMENTS, (self.moments.at(region.patch, ALL, region.channels), out))
-            )
-        if self.pooled:
-            rows, columns = (Span(span.start // 2, span.size // 2) for span in region[1:3])
+            self.moments, call = moments_call(out, region, self.shape[3])
+            after.append(call)
+        if self.pool:
+            rows, columns = (Span(s.start // self.unit, s.size // self.unit) for s in region[1:3])
             pooled = self.view.at(region.images, rows, columns, region.channels)
-            after.append(Call(MAX_POOL, (pooled, out, 0, 0, 2, 2, 2)))
+            if isinstance(self.pool, SumPool):
+                after.append(block_sums(pooled, out, self.pool))
+            else:
+                after.append(Call(MAX_POOL, (pooled, out, 0, 0, *[self.unit] * 4)))
         elif indirect:
             addend = residual if self.residual else zeros(*shape)
             after.append(Call(BLEND, (region.of(self.view), out, addend, 1.0, 1.0)))
         return store, after
+
+
+def moments_call(part: View, region: Region, channels: int) -> tuple[View, Call]:
+    moments = View.new("arena", most(region.patch) + 1, 3, channels)
+    return moments, Call(PATCH_MOMENTS, (moments.at(region.patch, ALL, region.channels), part))
 
 
 def scratch_map(images: PerRow, height: PerRow, width: PerRow, channels: PerRow) -> View:

@@ -9,7 +9,7 @@ from darkpy.backends.cpu.convolution.direct import Shares
 from darkpy.backends.cpu.convolution.parts import Filter, Output, Store, following, multiply
 from darkpy.backends.cpu.kernels.tilings import Tiling
 from darkpy.backends.cpu.plan import Plan, Region, kernel
-from darkpy.backends.cpu.program import Call, Step
+from darkpy.backends.cpu.program import Call
 from darkpy.backends.cpu.views import (
     ALL,
     LINE,
@@ -23,7 +23,6 @@ from darkpy.backends.cpu.views import (
     round_up,
     split,
 )
-from darkpy.jit.memory import allocate
 
 TO_POINTS = kernel("winograd", "to_points")
 FROM_POINTS = kernel("winograd", "from_points")
@@ -73,13 +72,11 @@ def convolve(plan: Plan, x: View, filt: Filter, output: Output, blocking: Blocki
 def transform_weights(plan: Plan, weights: View, tiling: Tiling) -> View:
     panels, channels, _, _, panel_width = weights.shape
     out = point_array("arena", panels, tiling, channels, panel_width)
-    steps = plan.steps
-    if plan.setup is not None and math.prod(out.shape) <= MOST_KEPT:
-        out, steps = out._replace(buffer=View.of(allocate(out.buffer.size)).buffer), plan.setup
-    runs = split(channels, ceil_div(2 * plan.threads, panels))
-    (panel, run), (index, _) = product(blocks(panels, 1), runs)
-    call = weights_call(out.at(panel, ALL, ALL, run), weights.at(index, run), tiling)
-    steps.append(Step([call], np.arange(len(index) + 1), plan.layer, "winograd weights"))
+    with plan.deriving(out, keep=math.prod(out.shape) <= MOST_KEPT) as out:
+        runs = split(channels, ceil_div(2 * plan.threads, panels))
+        (panel, run), (index, _) = product(blocks(panels, 1), runs)
+        call = weights_call(out.at(panel, ALL, ALL, run), weights.at(index, run), tiling)
+        plan.step("winograd weights", [call], len(index))
     return out
 
 

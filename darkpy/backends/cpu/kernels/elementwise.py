@@ -1,9 +1,7 @@
 """Arithmetic on arrays of one shape. A stride of zero broadcasts an input or sums an output."""
 
-import numpy as np
-
-from darkpy.jit.language import Floats2, Floats4, Ints1, kernel
-from darkpy.jit.simd import LANES, load, splat, store
+from darkpy.jit.language import Floats2, Floats3, Floats4, kernel
+from darkpy.jit.simd import LANES, load, maximum, splat, store, where
 
 
 @kernel
@@ -62,24 +60,16 @@ def sum_rows(out: Floats2, x: Floats4, base: Floats2, scale: float) -> None:
 
 
 @kernel
-def dropout(
-    out: Floats2,  # [pixels, channels]
-    x: Floats2,
-    base: Floats2,
-    seed: Ints1,  # [1]
-    first: int,  # numbers x[0, 0] among all the values that the network may drop
-    probability: float,
-) -> None:
-    """out = x * mask + base. The mask hashes each value's number, so backward can redraw it."""
-    pixels, channels = out.shape
-    threshold = np.uint32(probability * 2.0**24)
-    gain = np.float32(1 / (1 - probability))
-    key, salt = np.uint32(seed[0]), np.uint32(seed[0] >> 32)
-    for pixel in range(pixels):
-        for channel in range(channels):
-            bits = np.uint32(np.uint32(first + pixel * channels + channel) + key)
-            bits = np.uint32((bits ^ (bits >> np.uint32(16))) * np.uint32(0x7FEB352D))
-            bits = np.uint32((bits ^ (bits >> np.uint32(15)) ^ salt) * np.uint32(0x846CA68B))
-            bits = np.uint32((bits ^ (bits >> np.uint32(16))) * np.uint32(0x7FEB352D))
-            kept = gain if np.uint32(bits >> np.uint32(8)) >= threshold else np.float32(0)
-            out[pixel, channel] = x[pixel, channel] * kept + base[pixel, channel]
+def binarise(out: Floats3, weights: Floats3) -> None:
+    """[panels, taps, filters]: each filter becomes its signs times its mean size."""
+    panels, taps, filters = weights.shape
+    for panel in range(panels):
+        for column in range(0, filters, LANES):
+            size = splat(0)
+            for tap in range(taps):
+                weight = load(weights, (panel, tap, column))
+                size += maximum(weight, 0.0 - weight)
+            size /= taps
+            for tap in range(taps):
+                at = panel, tap, column
+                store(out, at, where(load(weights, at) > 0.0, size, 0.0 - size))

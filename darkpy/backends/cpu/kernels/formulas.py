@@ -1,13 +1,14 @@
 """Each activation and its derivative, as functions of the input vector.
 
-`leaky` covers every activation that is max(slope * x, x); the others ignore `slope`.
+`leaky` covers every activation that is max(slope * x, x). `power` takes `slope` as its exponent.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from darkpy.jit.language import inline
-from darkpy.jit.simd import Vector, exp, floor, maximum, minimum, where
+from darkpy.jit.simd import Vector, exp, floor, log, maximum, minimum, splat, where
 
 
 @inline
@@ -61,6 +62,18 @@ FORMULAS: dict[str, tuple[Formula, Formula]] = {
     "logistic": (
         lambda x, _: sigmoid(x),
         lambda x, _: sigmoid_derivative(x),
+    ),
+    "probability": (  # its loss states the gradient of the input, as `ops.Softmax` explains
+        lambda x, _: sigmoid(x),
+        lambda x, _: splat(1.0),
+    ),
+    "sign": (  # the gradient passes straight through, as far as it is worth following
+        lambda x, _: where(x > 0.0, 1.0, -1.0),
+        lambda x, _: between(x, -1.0, 1.0, 1.0, 0.0),
+    ),
+    "power": (
+        lambda x, slope: where(x >= 0.0, exp(slope * log(x)), math.nan),
+        lambda x, slope: slope * exp((slope - 1) * log(x)),
     ),
     "loggy": (
         lambda x, _: 2.0 * sigmoid(x) - 1.0,

@@ -1,34 +1,66 @@
-"""Functions that divide each row by its sum: softmax and Darknet's normalize_channels family."""
+"""Functions that divide each row by a sum: softmax, l2norm and the normalize_channels family."""
 
 import math
 
-from darkpy.jit.language import Floats2, Floats3, inline, kernel
+from darkpy.jit.language import Floats2, Ints1, inline, kernel
+from darkpy.jit.simd import (
+    LANES,
+    Vector,
+    exp,
+    lane_maximum,
+    lane_numbers,
+    lane_sum,
+    load,
+    maximum,
+    root,
+    splat,
+    store,
+    where,
+)
 
-RECTIFIED, EXPONENTIAL, SHIFTED = range(3)  # what is summed: relu(x), exp(x), exp(x - max(x))
+# What is summed: relu(x), exp(x), exp(x - max(x)); or x squared, of which the root is then taken.
+RECTIFIED, EXPONENTIAL, SHIFTED, EUCLIDEAN = range(4)
+TINY = 1e-24
 
 
 @inline
-def _peak(x: Floats2, row: int) -> int:
-    best = 0
-    for column in range(x.shape[1]):
-        if x[row, column] > x[row, best]:
-            best = column
-    return best
+def _until(x: Floats2, row: int, column: int, end: int, beyond: float) -> Vector:
+    return where(lane_numbers() < end - column, load(x, (row, column)), beyond)
+
+
+@inline
+def _peak(x: Floats2, row: int, first: int, end: int) -> Vector:
+    peak = splat(-math.inf)
+    for column in range(first, end, LANES):
+        peak = maximum(_until(x, row, column, end, -math.inf), peak)
+    return lane_maximum(peak)
 
 
 @kernel
-def normalise(out: Floats3, x: Floats3, kind: int, sharpness: float, epsilon: float) -> None:
-    """out = f(x * sharpness) / (epsilon + its sum), along the last axis."""
-    for i in range(x.shape[0]):
-        for row in range(x.shape[1]):
-            shift = x[i, row, _peak(x[i], row)] if kind == SHIFTED else 0.0
-            total = 0.0 + epsilon
-            for column in range(x.shape[2]):
-                value = (x[i, row, column] - shift) * sharpness
-                out[i, row, column] = max(value, 0.0) if kind == RECTIFIED else math.exp(value)
-                total += out[i, row, column]
-            for column in range(x.shape[2]):
-                out[i, row, column] /= total
+def normalise(
+    out: Floats2, x: Floats2, edges: Ints1, kind: int, sharpness: float, epsilon: float
+) -> None:
+    """out = f(x * sharpness) / (epsilon + its sum), over each run of columns between two edges.
+
+    What a run's last vector writes past its end, the next run overwrites.
+    """
+    for row in range(len(x)):
+        for run in range(len(edges) - 1):
+            first, end = edges[run], edges[run + 1]
+            shift, total = _peak(x, row, first, end) if kind == SHIFTED else splat(0), splat(0)
+            for column in range(first, end, LANES):
+                value = load(x, (row, column))
+                if kind == EUCLIDEAN:
+                    term = value * value
+                else:
+                    value = (value - shift) * sharpness
+                    term = value = maximum(0.0, value) if kind == RECTIFIED else exp(value)
+                total += where(lane_numbers() < end - column, term, 0.0)
+                store(out, (row, column), value)
+            total = lane_sum(total)
+            gain = 1.0 / (root(total + TINY) if kind == EUCLIDEAN else total + epsilon)
+            for column in range(first, end, LANES):
+                store(out, (row, column), load(out, (row, column)) * gain)
 
 
 @kernel
@@ -41,16 +73,26 @@ def normalise_gradient(
     kind: int,
     epsilon: float,
 ) -> None:
-    """out = the gradient of x + base, for a sharpness of 1."""
-    for row in range(x.shape[0]):
-        along = mass = 0.0
-        rectified_sum = 0.0 + epsilon
-        for column in range(x.shape[1]):
-            along += gradient[row, column] * y[row, column]
-            mass += y[row, column]
-            rectified_sum += max(x[row, column], 0.0)
-        for column in range(x.shape[1]):
-            gain = (x[row, column] > 0) / rectified_sum if kind == RECTIFIED else y[row, column]
-            out[row, column] = gain * (gradient[row, column] - along) + base[row, column]
-        if kind == SHIFTED:  # epsilon keeps the shift from cancelling exactly
-            out[row, _peak(x, row)] -= along * (1 - mass)
+    """out = the gradient of x + base, for one run and a sharpness of 1."""
+    rows, end = x.shape
+    for row in range(rows):
+        peak = _peak(x, row, 0, end) if kind == SHIFTED else splat(math.inf)
+        along = mass = total = peaks = splat(0)
+        for column in range(0, end, LANES):
+            value, result = _until(x, row, column, end, 0.0), _until(y, row, column, end, 0.0)
+            along += _until(gradient, row, column, end, 0.0) * result
+            mass += result
+            total += value * value if kind == EUCLIDEAN else maximum(value, 0.0)
+            peaks += where(_until(x, row, column, end, -math.inf) >= peak, 1.0, 0.0)
+        along, total = lane_sum(along), lane_sum(total)
+        gain = 1.0 / (root(total + TINY) if kind == EUCLIDEAN else total + epsilon)
+        # Epsilon keeps the shift from cancelling exactly.
+        leak = along * (1.0 - lane_sum(mass)) / maximum(lane_sum(peaks), 1.0)
+        for column in range(0, end, LANES):
+            at = row, column
+            if kind == EUCLIDEAN:
+                delta = (load(gradient, at) - along * load(y, at)) * gain
+            else:
+                slope = where(load(x, at) > 0.0, gain, 0.0) if kind == RECTIFIED else load(y, at)
+                delta = slope * (load(gradient, at) - along) - where(load(x, at) >= peak, leak, 0.0)
+            store(out, at, delta + load(base, at))

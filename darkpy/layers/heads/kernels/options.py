@@ -23,3 +23,6 @@ class YoloOptions(NamedTuple):
     objectness_smooth: float
     label_smooth_eps: float
     focal_loss: float
+    gaussian: float  # each slot ends with the four coordinates' raw uncertainties
+    uc_normalizer: float
+    corner: float  # the point that is predicted: -1 left top, 0 centre, 1 right bottom

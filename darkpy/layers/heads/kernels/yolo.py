@@ -1,4 +1,4 @@
-"""The [yolo] loss, as AlexeyAB's forward_yolo_layer computes it."""
+"""The losses of AlexeyAB's forward_yolo_layer and forward_gaussian_yolo_layer."""
 
 import math
 
@@ -18,6 +18,22 @@ def _probability(value: float, options: YoloOptions) -> float:
 
 
 @inline
+def _classes_end(slot: Floats1, options: YoloOptions) -> int:
+    return len(slot) - (4 if options.gaussian else 0)
+
+
+@inline
+def _point(box: Box, options: YoloOptions) -> Box:
+    """The box by the point that is predicted, and its size."""
+    return (
+        box[0] + options.corner * box[2] / 2,
+        box[1] + options.corner * box[3] / 2,
+        box[2],
+        box[3],
+    )
+
+
+@inline
 def _encoded(slot: Floats1, options: YoloOptions) -> Box:
     """The offsets within the cell, and the sizes as the loss compares them."""
     scale = options.scale_x_y
@@ -32,12 +48,24 @@ def _encoded(slot: Floats1, options: YoloOptions) -> Box:
 def _decoded(code: Box, cell: Cell, anchor: Floats1, options: YoloOptions) -> Box:
     width = 4 * code[2] * code[2] if options.new_coords else math.exp(code[2])
     height = 4 * code[3] * code[3] if options.new_coords else math.exp(code[3])
-    return (
-        (cell[0] + code[0]) / cell[2],
-        (cell[1] + code[1]) / cell[3],
-        width * anchor[0],
-        height * anchor[1],
-    )
+    width, height = width * anchor[0], height * anchor[1]
+    x = (cell[0] + code[0]) / cell[2] - options.corner * width / 2
+    y = (cell[1] + code[1]) / cell[3] - options.corner * height / 2
+    return x, y, width, height
+
+
+@inline
+def _bounded(step: float, options: YoloOptions) -> float:
+    return min(max(step, -options.max_delta), options.max_delta) if abs(step) < 3e38 else 0.0
+
+
+@inline
+def _likelihood_deltas(error: float, spread: float) -> tuple[float, float]:
+    """Of a coordinate and of its uncertainty."""
+    ratio = error / spread
+    density = math.exp(-ratio * ratio / 2) / (math.sqrt(2 * math.pi) * (spread + 0.3))
+    share = density / (density + 1e-9) / 2
+    return share * ratio / spread, share * (ratio * ratio / spread - 1 / (spread + 0.3))
 
 
 @inline
@@ -54,20 +82,25 @@ def _pull_box(
     code = _encoded(slot, options)
     box = _decoded(code, cell, anchor, options)
     pull = overlap_deltas(box, truth, options.iou_loss)
+    point, scale = _point(truth, options), 2 - truth[2] * truth[3]
     for i in range(4):
-        if options.iou_loss == MSE:
-            if i < 2:
-                target = truth[i] * cell[2 + i] - cell[i]
-            else:
-                ratio = truth[i] / anchor[i - 2]
-                target = math.sqrt(ratio / 4) if options.new_coords else math.log(ratio)
-            step = (target - code[i]) * (2 - truth[2] * truth[3]) * options.iou_normalizer * weight
+        if i < 2:
+            step = point[i] * cell[2 + i] - cell[i] - code[i]
         else:
-            step = pull[i] * options.iou_normalizer * weight
-            step *= math.exp(code[i]) if i >= 2 and not options.new_coords else 1.0
-            step = (
-                min(max(step, -options.max_delta), options.max_delta) if abs(step) < 3e38 else 0.0
-            )
+            ratio = truth[i] / anchor[i - 2]
+            step = (math.sqrt(ratio / 4) if options.new_coords else math.log(ratio)) - code[i]
+        if options.gaussian:
+            step, doubt = _likelihood_deltas(step, sigmoid(slot[i - 4]))
+            delta[i - 4] += _bounded(doubt * scale * options.uc_normalizer, options)
+        if options.iou_loss == MSE:
+            step *= scale
+        elif i < 2:
+            step = pull[i] + options.corner * pull[i + 2] / 2
+        else:
+            step = pull[i] * (1.0 if options.new_coords else math.exp(code[i]))
+        step *= options.iou_normalizer * weight
+        if options.iou_loss != MSE or options.gaussian:
+            step = _bounded(step, options)
         delta[i] = step if options.pjreddie else delta[i] + step
     return 1 - measure(box, truth, GIOU if options.iou_loss == GIOU else IOU)
 
@@ -82,10 +115,10 @@ def _pull_classes(
         delta[own] = (1 - smoothing / 2 - q) * weight
     elif options.focal_loss:
         focus = -0.5 * (1 - q) * (2 * q * math.log(q + 1e-15) + q - 1)
-        for i in range(5, len(slot)):
+        for i in range(5, _classes_end(slot, options)):
             delta[i] = ((i == own) - _probability(slot[i], options)) * focus
     else:
-        for i in range(5, len(slot)):
+        for i in range(5, _classes_end(slot, options)):
             delta[i] = (i == own) * (1 - smoothing) + smoothing / 2 - _probability(slot[i], options)
         delta[own] *= weight * options.cls_normalizer
 
@@ -93,7 +126,7 @@ def _pull_classes(
 @inline
 def _has_likely_class(slot: Floats1, options: YoloOptions) -> bool:
     peak = slot[5]
-    for i in range(6, len(slot)):
+    for i in range(6, _classes_end(slot, options)):
         peak = max(peak, slot[i])
     return _probability(peak, options) > LIKELY_CLASS
 
@@ -109,6 +142,9 @@ def _judge_slot(
     wanted = 0.0
     if overlap > options.ignore_thresh and (options.pjreddie or _has_likely_class(slot, options)):
         wanted = overlap if options.objectness_smooth else objectness
+        if options.objectness_smooth and options.gaussian:
+            wanted, label = overlap * overlap, int(truths[row, 4])
+            _pull_classes(delta, slot, label, class_weights[label], options)
     if overlap > options.truth_thresh:
         label = int(truths[row, 4])
         wanted = overlap * overlap if options.objectness_smooth else 1.0
@@ -133,7 +169,8 @@ def _assign_truth(
         overlap = iou(centred(anchors[anchor, 0], anchors[anchor, 1]), shape)
         if overlap > best_overlap:
             best, best_overlap = anchor, overlap
-    x, y = cell_of(truth[0], raw.shape[1]), cell_of(truth[1], raw.shape[0])
+    point = _point(truth, options)
+    x, y = cell_of(point[0], raw.shape[1]), cell_of(point[1], raw.shape[0])
     for index in range(len(mask)):
         size, slot, slot_delta = anchors[mask[index]], raw[y, x, index], delta[y, x, index]
         similar = (
@@ -143,7 +180,7 @@ def _assign_truth(
             cell = x, y, raw.shape[1], raw.shape[0]
             totals[2] += _pull_box(slot_delta, slot, truth, cell, size, weight, options)
             totals[3] += 1
-            if slot_delta[4] == 0 or not options.objectness_smooth:
+            if slot_delta[4] == 0 or not options.objectness_smooth or options.gaussian:
                 slot_delta[4] = (
                     weight * options.obj_normalizer * (1 - _probability(slot[4], options))
                 )
@@ -154,14 +191,15 @@ def _assign_truth(
 def _close_slot(delta: Floats1, options: YoloOptions) -> tuple[float, float]:
     """Share the box delta among the slot's classes; return the squares of it and of the rest."""
     box, rest = 0.0, delta[4] * delta[4] + 0.0
-    if delta[0] == 0 and delta[2] == 0 and delta[5] == 0 and delta[-1] == 0 and delta[4] <= 0:
+    last = delta[_classes_end(delta, options) - 1]
+    if delta[0] == 0 and delta[2] == 0 and delta[5] == 0 and last == 0 and delta[4] <= 0:
         return box, rest  # no truth was assigned
     positives = 0
-    for i in range(5, len(delta)):
+    for i in range(5, _classes_end(delta, options)):
         positives += delta[i] > 0
         rest += delta[i] * delta[i]
-    for i in range(4):
-        if positives and options.iou_thresh < 1:
+    for i in range(-4 if options.gaussian else 0, 4):
+        if positives and (options.iou_thresh < 1 or options.gaussian):
             delta[i] /= positives
         box += delta[i] * delta[i]
     return box, rest
@@ -179,8 +217,8 @@ def yolo_loss(
     o: Floats1,  # a `YoloOptions`
 ) -> None:
     options = YoloOptions(
-        o[0], o[1], o[2], o[3], o[4], o[5], o[6], o[7],
-        o[8], o[9], o[10], o[11], o[12], o[13], o[14], o[15],
+        o[0], o[1], o[2], o[3], o[4], o[5], o[6], o[7], o[8], o[9],
+        o[10], o[11], o[12], o[13], o[14], o[15], o[16], o[17], o[18],
     )  # fmt: skip
     height, width, count, channels = raw.shape
     for y in range(height):
