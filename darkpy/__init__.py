@@ -7,6 +7,7 @@ from darkpy.errors import DarkpyError
 
 if TYPE_CHECKING:
     from darkpy.model import Model, Prediction, load
+    from darkpy.projects.create import init
     from darkpy.training.evaluation import evaluate
     from darkpy.training.text import generate
     from darkpy.training.trainer import train
@@ -20,6 +21,7 @@ __all__ = [
     "Prediction",
     "evaluate",
     "generate",
+    "init",
     "load",
     "train",
 ]
@@ -31,6 +33,7 @@ _HOMES = {
     "Prediction": "model",
     "evaluate": "training.evaluation",
     "generate": "training.text",
+    "init": "projects.create",
     "load": "model",
     "train": "training.trainer",
 }

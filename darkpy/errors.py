@@ -1,5 +1,8 @@
 """The errors that a user's input can cause."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class DarkpyError(Exception):
     """Base class of every error that a user's input causes."""
@@ -31,3 +34,16 @@ class TrainingError(DarkpyError):
 
 class DownloadError(DarkpyError):
     """A published model that could not be fetched whole."""
+
+
+@contextlib.contextmanager
+def needing(feature: str, remedy: str) -> Iterator[None]:
+    """Around the import of an optional package."""
+    try:
+        yield
+    except ImportError as problem:
+        raise DarkpyError(f"{feature} needs the {problem.name} package: {remedy}") from None
+
+
+def extra(name: str) -> str:
+    return f'in darkpy\'s folder, run pip install ".[{name}]"'

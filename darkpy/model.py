@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, overload
 
@@ -22,14 +22,15 @@ from darkpy.layers.heads.base import Candidates
 from darkpy.layers.heads.detection import Detection
 from darkpy.layers.network import Network
 from darkpy.layers.storage import load_arrays
-from darkpy.vision import boxes, resize
-from darkpy.vision.detections import Detections
-from darkpy.vision.images import ImageLike, read_image
+from darkpy.vision import boxes, resize, tiles
+from darkpy.vision.detections import Classes, Detections, class_numbers
+from darkpy.vision.images import ImageLike, Pixels, read_image
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Size = tuple[int, int] | int | str
 Names = str | os.PathLike[str] | DataFile | Iterable[str]
+SMALLEST_TILE = 16
 
 log = logging.getLogger("darkpy")
 
@@ -38,6 +39,16 @@ class Prediction(NamedTuple):
     class_id: int
     name: str
     confidence: float
+
+
+class Search(NamedTuple):
+    thresh: float
+    nms: float
+    letterbox: bool
+    hier: float | None  # see `DetectionHead.decode`
+    classes: list[int] | None
+    tile: int | None
+    nms_exponent: float
 
 
 class Model:
@@ -109,6 +120,8 @@ class Model:
         letterbox: bool | None = ...,
         bgr: bool = ...,
         hier: float = ...,
+        classes: Classes | None = ...,
+        tile: int | None = ...,
     ) -> Detections: ...
 
     @overload
@@ -120,6 +133,8 @@ class Model:
         letterbox: bool | None = ...,
         bgr: bool = ...,
         hier: float = ...,
+        classes: Classes | None = ...,
+        tile: int | None = ...,
     ) -> list[Detections]: ...
 
     def detect(
@@ -130,19 +145,23 @@ class Model:
         letterbox: bool | None = None,
         bgr: bool = False,
         hier: float = 0.5,
+        classes: Classes | None = None,
+        tile: int | None = None,
     ) -> Detections | list[Detections]:
         """Find objects in a path, a Pillow image or a uint8 array; a list gives a list.
 
         `letterbox=None` follows the cfg. `bgr` is for arrays that come from OpenCV. With a class
-        tree, each box gets the most specific class that is surer than `hier`.
+        tree, each box gets the most specific class that is surer than `hier`. `classes` keeps
+        only those names or numbers. `tile` also searches overlapping tiles so many pixels wide.
         """
-        self.require_detector(thresh, nms)
-        return self._one_or_many(
-            lambda one, threads: self.detect_one(
-                self.read(one, bgr), thresh, nms, letterbox, threads, hier
-            ),
-            image,
-        )
+        search = self.search(thresh, nms, letterbox, hier, classes, tile)
+
+        def work(one: ImageLike, threads: int) -> Detections:
+            found = self.detect_one(self.read(one, bgr), search, threads)
+            found.source = one, bgr
+            return found
+
+        return self._one_or_many(work, image)
 
     def classify(
         self, image: Any, top: int = 5, letterbox: bool | None = None, bgr: bool = False
@@ -154,11 +173,25 @@ class Model:
             image,
         )
 
-    def require_detector(self, thresh: float, nms: float) -> None:
-        if not self.network.heads:
-            raise DarkpyError(f"{self.network.path} has no detection head; use classify")
+    def search(
+        self, thresh: float, nms: float, letterbox: bool | None = None, hier: float | None = 0.5,
+        classes: Classes | None = None, tile: int | None = None,
+    ) -> Search:  # fmt: skip
+        """The arguments of `detect`, checked."""
+        network = self.network
+        if not network.heads:
+            raise DarkpyError(f"{network.path} has no detection head; use classify")
         if not (0 <= thresh <= 1 and 0 <= nms <= 1):
             raise DarkpyError(f"thresh and nms are fractions from 0 to 1, not {thresh} and {nms}")
+        if tile is not None and (tile < SMALLEST_TILE or self.engine.recurrent):
+            raise DarkpyError(
+                f"tiles are {SMALLEST_TILE} pixels or more, and not for recurrent networks"
+            )
+        if letterbox is None:  # pjreddie letterboxes for every head but YOLOv1's
+            older = network.lineage == "pjreddie" and not isinstance(network.heads[-1], Detection)
+            letterbox = network.letterbox or older
+        numbers = None if classes is None else class_numbers(classes, self.names)
+        return Search(thresh, nms, letterbox, hier, numbers, tile, network.heads[-1].nms_exponent)
 
     def require_classifier(self, top: int) -> None:
         if self.network.heads or len(self.names) != self.network.classes:
@@ -169,37 +202,36 @@ class Model:
     def read(self, image: ImageLike, bgr: bool = False) -> np.ndarray:
         return read_image(image, self.network.graph.input.shape.channels, bgr)
 
-    def detect_one(
-        self,
-        pixels: np.ndarray,
-        thresh: float,
-        nms: float,
-        letterbox: bool | None,
-        threads: int,
-        hier: float | None = 0.5,
-    ) -> Detections:
+    def detect_one(self, pixels: Pixels, search: Search, threads: int) -> Detections:
+        parts = [self.candidates(pixels, search, threads)]
+        for tile, frame in (
+            tiles.cut(pixels, search.tile, self.size[0] / self.size[1]) if search.tile else ()
+        ):
+            part = self.candidates(tile, search, threads)
+            parts.append(part[tiles.whole(part.relative, frame)])
+            parts[-1].relative = frame.outward(parts[-1].relative)
+        found = Detections.joined(parts)
+        if search.classes is not None:
+            found = found[np.isin(found.class_id, search.classes)]
+        rows = found.relative, found.confidence, found.class_id
+        return found[boxes.suppress(*rows, search.nms, search.nms_exponent)]
+
+    def candidates(self, pixels: Pixels, search: Search, threads: int) -> Detections:
+        """Before suppression, in no order."""
         network = self.network
-        if letterbox is None:  # pjreddie letterboxes for every head but YOLOv1's
-            older = network.lineage == "pjreddie" and not isinstance(network.heads[-1], Detection)
-            letterbox = network.letterbox or older
         x = np.empty((1, *network.graph.input.shape), np.float32)
-        frame = (resize.letterbox if letterbox else resize.stretch)(x[0], pixels)
+        frame = (resize.letterbox if search.letterbox else resize.stretch)(x[0], pixels)
         with self.engine.run(x, threads) as outputs:
             parts = [
-                head.decode(raw[0], thresh, hier)
+                head.decode(raw[0], search.thresh, search.hier)
                 for head, raw in zip(network.heads, outputs, strict=False)
             ]
             embeddings = self._embeddings(parts, outputs)
-        found = Candidates(*map(np.concatenate, zip(*parts, strict=True)))
-        relative = found.boxes
-        if network.crop or letterbox:
+        relative, scores, classes, _ = map(np.concatenate, zip(*parts, strict=True))
+        if network.crop or search.letterbox:
             relative = frame.inverse().outward(network.window.outward(relative))
-        kept = boxes.suppress(
-            relative, found.scores, found.classes, nms, network.heads[-1].nms_exponent
-        )
         size = pixels.shape[1], pixels.shape[0]
-        rows = relative[kept], found.scores[kept], found.classes[kept]
-        return Detections(*rows, size, self.names, None if embeddings is None else embeddings[kept])
+        return Detections(relative, scores, classes, size, self.names, embeddings)
 
     def _embeddings(self, parts: list[Candidates], outputs: list[Array]) -> Array | None:
         """Each candidate's share of its head's `embedding_layer`, if every head has one."""
@@ -230,12 +262,13 @@ class Model:
         best = np.argsort(-scores, kind="stable")[:top].tolist()
         return [Prediction(number, self.names[number], float(scores[number])) for number in best]
 
-    def each(self, work: Callable[[Item, int], Result], items: Sequence[Item]) -> Iterator[Result]:
+    def each(self, work: Callable[[Item, int], Result], items: Iterable[Item]) -> Iterator[Result]:
         """`work(item, threads)` for each item, in order.
 
         Given enough items, each thread takes whole ones, so that decoding runs in parallel too.
         """
-        if len(items) < 2 * self.threads or self.threads == 1 or self.engine.recurrent:
+        few = isinstance(items, Sized) and len(items) < 2 * self.threads
+        if few or self.threads == 1 or self.engine.recurrent:
             yield from (work(item, self.threads) for item in items)
             return
         from concurrent.futures import Future, ThreadPoolExecutor
@@ -243,12 +276,15 @@ class Model:
         pool = ThreadPoolExecutor(self.threads, "darkpy")
         pending: deque[Future[Result]] = deque()
         try:
-            for item in items:
+            failures: list[DarkpyError] = []
+            for item in _until_failure(items, failures):
                 pending.append(pool.submit(work, item, 1))
                 if len(pending) > 8 * self.threads:
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()
+            if failures:
+                raise failures[0]
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -258,6 +294,14 @@ class Model:
             if isinstance(image, list | tuple)
             else work(image, self.threads)
         )
+
+
+def _until_failure(items: Iterable[Item], failures: list[DarkpyError]) -> Iterator[Item]:
+    """So that the frames before a fault in a video are still finished."""
+    try:
+        yield from items
+    except DarkpyError as problem:
+        failures.append(problem)
 
 
 def load(

@@ -6,7 +6,6 @@ import numpy as np
 
 from darkpy.errors import DarkpyError
 from darkpy.formats import cfg
-from darkpy.formats.files import replacing
 from darkpy.graph import ops, passes
 from darkpy.layers.network import Network
 from darkpy.layers.storage import load_arrays, save_arrays
@@ -48,6 +47,6 @@ def fold(network: Network, weights: Path, out: Path, out_cfg: Path) -> None:
         ["batch_normalize", "cbn", "dontloadscales", "dontload", "numload"]
     )
     sections = (network.layers[n.layer].section for n in nodes if isinstance(n.op, ops.BatchNorm))
-    with replacing(out_cfg) as file:
-        file.write(cfg.edited(network.sections, dict.fromkeys(sections, gone)).encode())
-    save_arrays(Network(cfg.read_cfg(out_cfg), None, network.lineage), out, arrays, 0)
+    folded = cfg.edited(network.sections, dict.fromkeys(sections, gone))
+    cfg.write_cfg(out_cfg, folded)
+    save_arrays(Network(folded, None, network.lineage), out, arrays, 0)

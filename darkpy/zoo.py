@@ -12,6 +12,7 @@ from darkpy.jit.cache import cache_root
 
 BUNDLED_NAME = "voc"
 BUNDLED_FOLDER = Path(__file__).with_name("bundled")
+BACKBONE_LAYERS = 121  # of the bundled detector
 TIMEOUT = 20  # seconds of silence from a server
 
 log = logging.getLogger("darkpy")

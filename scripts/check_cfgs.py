@@ -3,6 +3,7 @@
 Sizes shrink to a few cells of the coarsest grid, and sequences to three time steps.
 """
 
+import contextlib
 import logging
 import sys
 from pathlib import Path
@@ -13,16 +14,19 @@ import darkpy
 from darkpy.backends.cpu.training import Training
 from darkpy.layers.network import Network
 from darkpy.layers.storage import initial_arrays
+from darkpy.training.run import learn
 from darkpy.training.settings import read_settings
-from darkpy.training.trainer import learn
 
 
 def shrunk(network):
-    for side in 64, 128, 256:
-        try:
-            return network.resized((side, side)) if side < min(network.size) else network
-        except darkpy.DarkpyError:
-            continue
+    for side in (side for side in (64, 128, 256, 384) if side < min(network.size)):
+        with contextlib.suppress(darkpy.DarkpyError):
+            smaller = network.resized((side, side))
+            # Batch norm over a pixel or two gives statistics that blow up a deep network.
+            deep = len(network.layers) > 250
+            maps = (layer.output.shape for layer in smaller.layers if layer.kind == "convolutional")
+            if not deep or min(shape.width for shape in maps) > 2:
+                return smaller
     return network
 
 

@@ -7,7 +7,6 @@ backbone and the checkpoints. Run the same command again to resume.
 import subprocess
 import sys
 from pathlib import Path
-from xml.etree import ElementTree
 
 import click
 import numpy as np
@@ -16,6 +15,9 @@ from safetensors.numpy import load_file
 
 import darkpy
 from darkpy.formats.weights import write_weights
+from darkpy.projects import pascal
+from darkpy.projects.create import write_split
+from darkpy.projects.sources import Folder
 
 BUNDLED = Path(darkpy.__file__).parent / "bundled"
 BACKBONE = "timm/efficientnet_b0.ra_in1k"
@@ -48,50 +50,24 @@ def write_backbone(path):
     write_weights(path, (tensors[name] for name in names), 0)
 
 
-def write_split(voc, split, folder, kinds):
-    """Link the split's images, and label the objects whose `difficult` flag is among `kinds`."""
-    names = (BUNDLED / "voc.names").read_text().split()
-    folder.mkdir(parents=True, exist_ok=True)
-    images = []
-    for key in (voc / "ImageSets/Main" / f"{split}.txt").read_text().split():
-        root = ElementTree.parse(voc / "Annotations" / f"{key}.xml")
-        size = np.array([float(root.findtext(f"size/{side}")) for side in ("width", "height")])
-        rows = []
-        for thing in root.findall("object"):
-            if thing.findtext("difficult") in kinds:
-                low, high = (
-                    np.array([float(thing.findtext(f"bndbox/{axis}{end}")) for axis in "xy"]) - 1
-                    for end in ("min", "max")
-                )
-                rows.append(
-                    [
-                        names.index(thing.findtext("name")),
-                        *(low + high) / 2 / size,
-                        *(high - low) / size,
-                    ]
-                )
-        images.append(folder / f"{key}.jpg")
-        np.savetxt(folder / f"{key}.txt", rows, "%.7g")
-        if not images[-1].exists():
-            images[-1].symlink_to(voc / "JPEGImages" / f"{key}.jpg")
-    return [str(image) for image in images]
-
-
 @click.command(help=__doc__)
 @click.argument("voc", type=click.Path(exists=True, resolve_path=True, path_type=Path))
 @click.argument("work", type=click.Path(resolve_path=True, path_type=Path))
 def main(voc, work):
-    lists = {
-        "train": write_split(voc, "trainval", work / "train", ("0", "1")),
-        "valid": write_split(voc, "test", work / "valid", ("0",)),
-        "difficult": write_split(voc, "test", work / "difficult", ("1",)),
-    }
-    for key, images in lists.items():
-        (work / f"{key}.txt").write_text("\n".join(images))
-    # Training never sees the test split, and the final weights are kept, not the best.
-    names = f"names = {BUNDLED / 'voc.names'}\n"
-    (work / "train.data").write_text(names + "train = train.txt\n")
-    (work / "test.data").write_text(names + "valid = valid.txt\ndifficult = difficult.txt\n")
+    if not (work / "test.data").exists():
+        source = pascal.read(Folder(voc))
+        # Difficult objects are learned from, and ignored in the test.
+        trainval = [
+            sample._replace(boxes=np.concatenate([sample.boxes, sample.ignored]))
+            for sample in source.samples
+            if sample.split != "test"
+        ]
+        test = [sample for sample in source.samples if sample.split == "test"]
+        # Training never sees the test split, and the final weights are kept, not the best.
+        for split, samples in ("train", trainval), ("test", test):
+            keys = write_split(work, "voc", split, samples, [], link=True)
+            keys["names"] = BUNDLED / "voc.names"
+            (work / f"{split}.data").write_text("".join(f"{k} = {v}\n" for k, v in keys.items()))
 
     def run(*arguments):
         subprocess.run([sys.executable, "-m", "darkpy", *map(str, arguments)], cwd=work, check=True)
@@ -101,7 +77,7 @@ def main(voc, work):
         write_backbone(work / "backbone.weights")
         start = "--resume" if (work / "voc_last.state").exists() else "backbone.weights"
         run("train", cfg, "train.data", start, "--out", work)
-    run("test", cfg, "test.data", final, "--metric", "voc07")
+    run("test", cfg, "test.data", final, "--split", "test", "--metric", "voc07")
 
 
 if __name__ == "__main__":

@@ -44,7 +44,8 @@ def average_precision(boxes, truths, metric, difficult=()):
         np.array([[*b, 0] for b in rows], np.float32).reshape(-1, 5) for rows in (truths, difficult)
     )
     matches = metrics.match(found, truth, hard, metric)
-    return metrics.average_precisions([matches], np.array([len(truths), 0]), metric)
+    curves = metrics.class_curves(matches, np.array([len(truths), 0]))
+    return [metrics.average_precision(curve, 11 * (metric == "voc07")) for curve in curves]
 
 
 def test_average_precision_by_each_rule():
@@ -61,7 +62,10 @@ def test_average_precision_by_each_rule():
 def test_there_is_no_second_choice_and_voc_counts_end_pixels():
     assert average_precision([box(0.5), box(0.5)], [box(0.5), box(0.51)], "darknet")[0] == 0.5
     narrow = [box(0.5, 0.048)]  # IoU 0.48, or 5.8 / 11 in whole pixels
-    assert [average_precision(narrow, [box(0.5)], rule)[0] for rule in metrics.METRICS] == [0, 1]
+    assert [average_precision(narrow, [box(0.5)], rule)[0] for rule in ("darknet", "voc07")] == [
+        0,
+        1,
+    ]
 
 
 def slope_of(function, raw, direction):

@@ -11,9 +11,9 @@ from darkpy.backends.cpu.training import Training
 from darkpy.layers.heads.base import Candidates
 from darkpy.layers.network import Network
 from darkpy.layers.storage import load_arrays
+from darkpy.training.run import learn
 from darkpy.training.schedule import Budget, Schedule
 from darkpy.training.settings import read_settings
-from darkpy.training.trainer import learn
 from darkpy.vision.boxes import suppress
 from darkpy.vision.resize import letterbox_frame
 

@@ -14,7 +14,7 @@ import darkpy
 from darkpy import DarkpyError
 from darkpy.backends.cpu.training import Optimiser, Training
 from darkpy.layers.network import Network
-from darkpy.layers.storage import load_arrays
+from darkpy.layers.storage import load_arrays, save_arrays
 from darkpy.training.schedule import Budget, Schedule, Sizes
 
 BODY = (
@@ -156,8 +156,12 @@ def test_an_interrupted_run_resumes_to_the_same_weights(shapes, tmp_path, net):
             cfg, shapes, out=tmp_path / "b", seed=3, max_batches=24, report=interrupt_at(12)
         )
     assert not (tmp_path / "b/tiny_final.weights").exists()
+    with (tmp_path / "b/tiny_log.csv").open("a") as table:
+        table.write("14,1,1,1,\n15,")  # as a killed run leaves it
     resumed = darkpy.train(cfg, shapes, out=tmp_path / "b", resume=True)
     assert resumed.final.read_bytes() == whole.final.read_bytes()
+    tables = [np.genfromtxt(tmp_path / run / "tiny_log.csv", delimiter=",") for run in "ab"]
+    np.testing.assert_array_equal(*(np.delete(table, 1, axis=1) for table in tables))
     assert (resumed.iterations, resumed.best_score) == (24, whole.best_score)
     other = darkpy.train(cfg, shapes, out=tmp_path / "c", seed=4, max_batches=24)
     assert other.final.read_bytes() != whole.final.read_bytes()
@@ -171,7 +175,25 @@ def test_a_new_run_moves_the_old_one_aside_even_when_it_starts_from_it(shapes, t
     before = {path.name: path.read_bytes() for path in tmp_path.glob("tiny_*")}
     assert darkpy.train(cfg, shapes, first.final, out=tmp_path, max_batches=2).iterations == 2
     assert {path.name: path.read_bytes() for path in (tmp_path / "tiny_run1").iterdir()} == before
-    assert len(before) == 4 and "tiny_run1" in caplog.text
+    assert len(before) == 6 and "tiny_run1" in caplog.text
+
+
+def test_patience_ends_a_run_that_does_not_improve(shapes, tmp_path):
+    start = darkpy.train(tiny_cfg(tmp_path, "adam=1"), shapes, out=tmp_path, max_batches=150)
+    cfg = tiny_cfg(tmp_path, "freeze=3 learning_rate=0")
+    result = darkpy.train(cfg, shapes, start.final, out=tmp_path, max_batches=999, patience=2)
+    assert result.iterations == 3 * 120 and result.final.exists()
+
+
+def test_weights_for_other_classes_start_only_the_heads_afresh(shapes, tmp_path, caplog):
+    other = Network.read(tiny_cfg(tmp_path, head=YOLO.replace("=8", "=85").replace("=3", "=80")))
+    arrays = random_arrays(other, np.random.default_rng(0))
+    save_arrays(other, tmp_path / "w", arrays, 0)
+    cfg = tiny_cfg(tmp_path, "freeze=3")
+    result = darkpy.train(cfg, shapes, tmp_path / "w", out=tmp_path, max_batches=1)
+    assert "trained for 80 classes, not 3, so these layers start afresh: 3" in caplog.text
+    for parameter, array in load_arrays(Network.read(cfg), result.final).items():
+        assert parameter.layer == 3 or np.array_equal(array, arrays[parameter])
 
 
 def test_divergence_keeps_the_last_good_checkpoint(shapes, tmp_path):
@@ -186,7 +208,7 @@ def test_divergence_keeps_the_last_good_checkpoint(shapes, tmp_path):
 def test_a_failed_write_leaves_the_old_checkpoint(shapes, tmp_path, monkeypatch):
     cfg = tiny_cfg(tmp_path)
     darkpy.train(cfg, shapes, out=tmp_path, max_batches=2)
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    before = {path: path.read_bytes() for path in tmp_path.glob("*_[lbf][aei]*")}
 
     def full(descriptor):
         raise OSError(28, "No space left on device")
@@ -194,13 +216,12 @@ def test_a_failed_write_leaves_the_old_checkpoint(shapes, tmp_path, monkeypatch)
     monkeypatch.setattr("os.fsync", full)
     with pytest.raises(DarkpyError, match="No space left"):
         darkpy.train(cfg, shapes, out=tmp_path, max_batches=4, resume=True)
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert {path: path.read_bytes() for path in before} == before and len(before) == 4
 
 
-def test_resume_refuses_what_it_cannot_continue(shapes, tmp_path):
-    with pytest.raises(DarkpyError, match="no run to resume"):
-        darkpy.train(tiny_cfg(tmp_path), shapes, out=tmp_path, resume=True)
-    darkpy.train(tiny_cfg(tmp_path), shapes, out=tmp_path, max_batches=1)
+def test_resume_refuses_what_it_cannot_continue(shapes, tmp_path, caplog):
+    darkpy.train(tiny_cfg(tmp_path), shapes, out=tmp_path, max_batches=1, resume=True)
+    assert "no run to resume" in caplog.text
     with pytest.raises(DarkpyError, match="optimiser differ"):
         darkpy.train(tiny_cfg(tmp_path, "adam=1"), shapes, out=tmp_path, resume=True)
     (tmp_path / "tiny_last.state").write_bytes(b"PK\3\4")

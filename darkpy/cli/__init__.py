@@ -16,8 +16,11 @@ from darkpy.errors import DarkpyError
 
 # Each command's module, imported only when it is used.
 COMMANDS = {
-    "detect": "predict",
+    "detect": "detect",
     "classify": "predict",
+    "init": "project",
+    "check": "project",
+    "anchors": "project",
     "train": "learn",
     "test": "learn",
     "summary": "inspect",

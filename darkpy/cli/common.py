@@ -115,8 +115,11 @@ def with_model(arguments: Iterable[str], model: str | None) -> list[str]:
     return [*arguments, *map(str, model_files(model) if model else ())]
 
 
-def expand_sources(sources: list[str], suffixes: set[str]) -> list[str]:
-    """Folders and patterns become the images in them. A missing file stays, to be reported."""
+def expand_sources(sources: list[str], suffixes: set[str], otherwise: set[str]) -> list[str]:
+    """Folders and patterns become the images in them. A missing file stays, to be reported.
+
+    A pattern may also match the `otherwise` suffixes, as may a folder that holds no images.
+    """
     images = []
     for source in sources:
         if os.path.isdir(source):
@@ -125,12 +128,15 @@ def expand_sources(sources: list[str], suffixes: set[str]) -> list[str]:
                 for name in os.listdir(source)
                 if not name.startswith(".")
             ]
-        elif not os.path.exists(source) and re.search(r"[*?\[]", source):
+        elif not os.path.exists(source) and re.search(r"[*?\[]", source) and "://" not in source:
             candidates = glob.glob(source, recursive=True)
         else:
             images.append(source)
             continue
-        found = sorted(path for path in candidates if os.path.splitext(path)[1].lower() in suffixes)
+        kinds = {path: os.path.splitext(path)[1].lower() for path in sorted(candidates)}
+        found = [path for path, kind in kinds.items() if kind in suffixes]
+        if not (found and os.path.isdir(source)):
+            found = [path for path, kind in kinds.items() if kind in suffixes | otherwise]
         if not found:
             raise DarkpyError(f"{source}: no images here ({', '.join(sorted(suffixes))})")
         images += found

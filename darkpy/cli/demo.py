@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from darkpy.cli import common, learn, predict
+from darkpy.cli import common, detect, learn
 from darkpy.training.shapes import write_shapes
 
 PACKAGE = Path(__file__).parents[1]
@@ -46,4 +46,4 @@ def demo(context: click.Context, /, folder: Path, minutes: float, **engine: Any)
     result = learn.train_with_display(cfg=cfg, data=data, out=folder, minutes=minutes, **engine)
     arguments = tuple(map(str, (folder / "valid" / "00000.jpg", cfg, result.best)))
     click.echo(f"$ darkpy detect {' '.join(arguments)} --out {folder}", err=True)
-    context.invoke(predict.detect, arguments=arguments, out=folder, **engine)
+    context.invoke(detect.detect, arguments=arguments, out=folder, **engine)

@@ -13,9 +13,11 @@ from rich.console import Console
 
 from darkpy.cli import common
 from darkpy.training import evaluation, trainer
+from darkpy.training.history import METRIC_NAMES
 from darkpy.training.metrics import METRICS
+from darkpy.training.run import Progress, Result
 
-SCORE_NAMES = {"map50": "mAP@0.5", "top1": "top-1", "nats": "nats/character"}
+ESTIMATE_SECONDS = 3  # of training, from which the whole run's time is first told
 LOG_SECONDS = 10  # between progress lines when stderr is not a terminal
 
 
@@ -29,10 +31,10 @@ class Display:
             *columns, console=self.console, disable=not self.console.is_terminal
         )
         self.task = self.bar.add_task("starting", total=1)
-        self.first: trainer.Progress | None = None
-        self.logged_at = -float(LOG_SECONDS)
+        self.first: Progress | None = None
+        self.logged_at, self.estimated = -float(LOG_SECONDS), False
 
-    def show(self, now: trainer.Progress) -> None:
+    def show(self, now: Progress) -> None:
         first = self.first = self.first or now
         line = f"iteration {now.iteration}  loss {now.loss:.4g}  rate {now.rate:.2g}"
         if now.spent > first.spent and now.elapsed > first.elapsed:
@@ -41,9 +43,12 @@ class Display:
                 seconds=round(min(seconds * (1 - now.spent) / (now.spent - first.spent), 1e10))
             )
             line += f"  {(now.images - first.images) / seconds:.1f} images/s  {left} left"
+            if not self.estimated and seconds > ESTIMATE_SECONDS:
+                print(f"This will take about {left}. Ctrl-C saves a checkpoint.", file=sys.stderr)
+                self.estimated = True
         self.bar.update(self.task, completed=now.spent, description=line)
         if now.score:
-            print(f"{line}  {SCORE_NAMES[now.score[0]]} {now.score[1]:.3f}", file=sys.stderr)
+            print(f"{line}  {METRIC_NAMES[now.score[0]]} {now.score[1]:.3f}", file=sys.stderr)
         elif not self.console.is_terminal and now.elapsed - self.logged_at >= LOG_SECONDS:
             print(line, file=sys.stderr)
         else:
@@ -51,7 +56,7 @@ class Display:
         self.logged_at = now.elapsed
 
 
-def train_with_display(**options: Any) -> trainer.Result:
+def train_with_display(**options: Any) -> Result:
     display = Display()
     with display.bar:
         result = trainer.train(**options, report=display.show)
@@ -70,6 +75,11 @@ def train_with_display(**options: Any) -> trainer.Result:
     "--freeze",
     type=click.IntRange(0),
     help="Keep this many leading layers of WEIGHTS as they are [default: the cfg's freeze].",
+)
+@click.option(
+    "--patience",
+    type=click.IntRange(0),
+    help="Stop after so many validations with no better score.",
 )
 @click.option("--seed", type=int, help="Seed of every random draw [default: 0].")
 @common.engine_options
@@ -100,11 +110,19 @@ def track(results: Iterable[Any], total: int) -> Iterable[Any]:
 @click.option(
     "--top", type=click.IntRange(1), help="A classifier's k [default: the data file's top, else 5]."
 )
+@click.option(
+    "--split",
+    type=click.Choice(["valid", "test", "train"]),
+    default="valid",
+    show_default=True,
+    help="Which list.",
+)
+@click.option("--out", type=Path, help="Folder for curves, a confusion matrix and result files.")
 @common.model_option
 @common.image_options
 @common.engine_options
 def test(arguments: tuple[str, ...], named: str | None, as_json: bool, **options: Any) -> None:
-    """Print each class's average precision, or a classifier's accuracy, on DATA's valid list."""
+    """Print each class's average precision, or a classifier's accuracy, on one of DATA's lists."""
     scores = evaluation.evaluate(
         **common.sort_files(common.with_model(arguments, named), "cfg data weights"),
         **options,
@@ -120,8 +138,14 @@ def test(arguments: tuple[str, ...], named: str | None, as_json: bool, **options
         ]
         common.print_table(["class", "objects", "AP@0.5"], rows, left=1)
         print(
-            f"mAP@0.5 {scores['map50']:.2%} on {scores['images']} images, "
+            f"mAP@0.5 {scores['map50'] or 0:.2%} on {scores['images']} images, "
             f"by the {scores['metric']} rule"
+        )
+        if "map" in scores:
+            print(f"mAP@0.5:0.95 {scores['map'] or 0:.2%}, mAP@0.75 {scores['map75'] or 0:.2%}")
+        print(
+            "Best F1 {f1:.3f} at --thresh {threshold:.3f}: "
+            "precision {precision:.1%}, recall {recall:.1%}".format(**scores["best"])
         )
     else:
         accuracies = (

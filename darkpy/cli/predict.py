@@ -1,11 +1,7 @@
-"""`darkpy detect` and `darkpy classify`."""
+"""`darkpy classify`, and what it shares with `darkpy detect`."""
 
-import contextlib
-import itertools
 import json
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
@@ -13,124 +9,68 @@ import click
 from darkpy.cli import common
 from darkpy.cli.common import printable
 from darkpy.errors import DarkpyError
-from darkpy.formats.files import reason
 from darkpy.model import Model, load
-from darkpy.vision.images import SUFFIXES, read_image
-from darkpy.zoo import BUNDLED_FOLDER
+from darkpy.vision.feeds import VIDEO_SUFFIXES
+from darkpy.vision.images import SUFFIXES
 
 Report = tuple[dict[str, Any], list[str]]  # an image's JSON fields, and its lines of text
 
 
 def open_model(
-    arguments: tuple[str, ...], named: str | None, options: dict[str, Any]
+    arguments: tuple[str, ...], named: str | None, options: dict[str, Any], videos: bool = False
 ) -> tuple[Model, list[str]]:
     everything = common.with_model(arguments, named)
     files = common.sort_files(everything, "sources", "cfg weights names data")
     if files["cfg"] or files["weights"]:
         common.sort_files(everything, "cfg weights sources")
-    images = common.expand_sources(files["sources"], SUFFIXES)
-    return load(files["cfg"], files["weights"], files["names"] or files["data"], **options), images
+    sources = common.expand_sources(files["sources"], SUFFIXES, VIDEO_SUFFIXES if videos else set())
+    return load(files["cfg"], files["weights"], files["names"] or files["data"], **options), sources
 
 
-def report_each(
-    model: Model, images: list[str], work: Callable[[int, int], Report], as_json: bool
-) -> None:
-    """An image that fails is named, the others are still done, and the exit status says so."""
+class Printer:
+    """Prints reports as text, as one JSON array, or as a line of JSON each.
 
-    def attempt(index: int, threads: int) -> Report | DarkpyError:
-        try:
-            return work(index, threads)
-        except DarkpyError as problem:
-            return problem
+    A source that fails is named, the others are still done, and the exit status says so.
+    """
 
-    separator, failed = "[", False
-    for index, result in enumerate(model.each(attempt, range(len(images)))):
-        if isinstance(result, DarkpyError):
-            click.echo(f"Error: {printable(str(result))}", err=True)
-            failed = True
-        elif as_json:
-            print(
-                separator,
-                json.dumps({"frame_id": index + 1, "filename": images[index], **result[0]}),
-                sep="\n",
-                end="",
-            )
-            separator = ","
+    def __init__(self, as_json: bool, as_lines: bool = False) -> None:
+        self.as_json, self.as_lines = as_json, as_lines
+        self.separator, self.failed = "[", False
+
+    def show(self, number: int, name: str, report: Report | DarkpyError) -> None:
+        if isinstance(report, DarkpyError):
+            click.echo(f"Error: {printable(str(report))}", err=True)
+            self.failed = True
+        elif not self.as_json:
+            print(printable("\n".join(report[1])), flush=self.as_lines)
         else:
-            print(printable("\n".join(result[1])))
-    if as_json:
-        print("[]" if separator == "[" else "\n]")
-    if failed:
-        raise click.exceptions.Exit(1)
+            entry = json.dumps({"frame_id": number, "filename": name, **report[0]})
+            print(
+                f"{entry}\n" if self.as_lines else f"{self.separator}\n{entry}",
+                end="",
+                flush=self.as_lines,
+            )
+            self.separator = ","
 
+    def show_each(
+        self, model: Model, images: list[tuple[int, str]], work: Callable[[int, int], Report]
+    ) -> None:
+        """`work` takes an image's index, and threads."""
 
-def picture_paths(images: list[str], folder: Path) -> list[Path]:
-    """A name for each drawn picture that is neither another's nor one of the images."""
-    taken = {os.path.basename(image).casefold() for image in images}
-    counters: dict[str, itertools.count[int]] = {}
-    paths = []
-    for image in images:
-        stem = os.path.splitext(os.path.basename(image))[0]
-        for number in counters.setdefault(stem.casefold(), itertools.count(1)):
-            name = f"{stem}_boxes{number if number > 1 else ''}.jpg"
-            if name.casefold() not in taken:
-                break
-        taken.add(name.casefold())
-        paths.append(folder / name)
-    return paths
-
-
-@click.command(short_help="Find objects in images.")
-@click.argument("arguments", nargs=-1, metavar="SOURCE... [CFG WEIGHTS [NAMES|DATA]]")
-@common.model_option
-@click.option("--thresh", default=0.25, show_default=True, help="Report scores above this.")
-@click.option(
-    "--nms", default=0.45, show_default=True, help="Overlap above which the weaker box is dropped."
-)
-@click.option("--hier", default=0.5, show_default=True, help="How sure to be of a class in a tree.")
-@click.option(
-    "--out", type=Path, help="Folder for drawn pictures [default: predictions; with --json, none]."
-)
-@common.image_options
-@common.engine_options
-def detect(
-    arguments: tuple[str, ...], named: str | None, thresh: float, nms: float, out: Path | None,
-    hier: float, letterbox: bool | None, as_json: bool, **options: Any,
-) -> None:  # fmt: skip
-    """Find objects in each SOURCE: an image, a folder or a quoted pattern such as "*.jpg"."""
-    model, images = open_model(arguments, named, options)
-    model.require_detector(thresh, nms)
-    if not named and model.network.path.parent == BUNDLED_FOLDER:
-        notice = f"Using the bundled detector, which knows {len(model.names)} classes"
-        click.echo(f"{notice}; `darkpy models` lists them, and other models.", err=True)
-    pictures = picture_paths(images, out or Path("predictions")) if out or not as_json else []
-
-    def work(index: int, threads: int) -> Report:
-        pixels = model.read(images[index])
-        found = model.detect_one(pixels, thresh, nms, letterbox, threads, hier)
-        title = f"{images[index]}: {len(found)} object{'s' * (len(found) != 1)}"
-        if pictures:
-            from darkpy.vision.drawing import draw
-
-            picture = draw(pixels if pixels.shape[2] == 3 else read_image(images[index]), found)
+        def attempt(image: tuple[int, str], threads: int) -> Report | DarkpyError:
             try:
-                with contextlib.suppress(FileExistsError):
-                    pictures[index].parent.mkdir(parents=True)
-                picture.save(pictures[index], quality=90)
-            except OSError as problem:
-                raise DarkpyError(
-                    f"{pictures[index]}: cannot be written: {reason(problem)}; use --out"
-                ) from None
-            title += f", drawn in {pictures[index]}"
-        if as_json:
-            return {"objects": found.to_objects()}, []
-        width = max(map(len, found.names), default=0)
-        rows = zip(
-            found.names, found.confidence, found.xyxy.round().astype(int).tolist(), strict=True
-        )
-        return {}, [title, *(f"  {name:{width}} {score:4.0%}  {box}" for name, score, box in rows)]
+                return work(image[0], threads)
+            except DarkpyError as problem:
+                return problem
 
-    report_each(model, images, work, as_json)
+        for (index, name), report in zip(images, model.each(attempt, images), strict=True):
+            self.show(index + 1, name, report)
+
+    def finish(self) -> None:
+        if self.as_json and not self.as_lines:
+            print("[]" if self.separator == "[" else "\n]")
+        if self.failed:
+            raise click.exceptions.Exit(1)
 
 
 @click.command(short_help="Name what images show.")
@@ -156,4 +96,6 @@ def classify(
         fields = {"predictions": [prediction._asdict() for prediction in best]}
         return fields, [f"{images[index]}:", *(f"  {p.confidence:6.1%}  {p.name}" for p in best)]
 
-    report_each(model, images, work, as_json)
+    printer = Printer(as_json)
+    printer.show_each(model, list(enumerate(images)), work)
+    printer.finish()

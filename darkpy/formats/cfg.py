@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from darkpy import limits
 from darkpy.errors import CfgError
-from darkpy.formats.files import read_lines
+from darkpy.formats.files import read_lines, replacing
 
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
 INTEGER = re.compile(r"([+-]?\d{1,18})(\.0*)?", re.ASCII)
@@ -24,8 +24,9 @@ class Option(NamedTuple):
 
 
 class Section:
-    def __init__(self, path: Path, name: str, line: int) -> None:
+    def __init__(self, path: Path, name: str, line: int, source: list[str]) -> None:
         self.path, self.name, self.line = path, name, line
+        self.source = source  # the whole file's lines
         self.options: dict[str, Option] = {}
         self.asked: set[str] = set()  # the keys that darkpy knows for this section
 
@@ -98,6 +99,9 @@ class Section:
             raise self.error(key, f"must be at most {high}")
 
 
+Changes = dict[Section, dict[str, object]]
+
+
 def suggest(word: str, choices: Collection[str]) -> str:
     import difflib
 
@@ -107,13 +111,17 @@ def suggest(word: str, choices: Collection[str]) -> str:
 
 def read_cfg(path: Path) -> list[Section]:
     """Names and keys come back in lower case. As in Darknet, the first of two equal keys wins."""
+    return parse_cfg(path, read_lines(path, limits.CFG_BYTES, CfgError))
+
+
+def parse_cfg(path: Path, lines: list[str], warn: bool = True) -> list[Section]:
     sections: list[Section] = []
-    for number, raw in enumerate(read_lines(path, limits.CFG_BYTES, CfgError), 1):
+    for number, raw in enumerate(lines, 1):
         line = "".join(raw.partition("#")[0].split())
         if not line or line.startswith(";"):
             continue
         if header := re.fullmatch(r"\[(\w+)\](;.*)?", line):
-            sections.append(Section(path, header[1].lower(), number))
+            sections.append(Section(path, header[1].lower(), number, lines))
             continue
         key, equals, value = line.partition("=")
         if line.startswith("[") or not sections:
@@ -124,7 +132,7 @@ def read_cfg(path: Path) -> list[Section]:
             )
         options, key, value = sections[-1].options, key.lower(), re.sub(r";(?![\d.-]).*", "", value)
         if key in options:
-            if options[key].value != value:
+            if warn and options[key].value != value:
                 first = options[key]
                 log.warning(
                     "%s:%d: duplicate key %s; keeping %s from line %d", path, number, key, *first
@@ -138,9 +146,9 @@ def read_cfg(path: Path) -> list[Section]:
     return sections
 
 
-def edited(sections: list[Section], changes: dict[Section, dict[str, object]]) -> str:
-    """The file's text with keys set, added, or for None removed. Its comments stay."""
-    lines = [[line] for line in read_lines(sections[0].path, limits.CFG_BYTES, CfgError)]
+def edited(sections: list[Section], changes: Changes) -> list[Section]:
+    """The file with keys set, added, or for None removed. Its comments stay."""
+    lines = [[line] for line in sections[0].source]
     ends = [*(section.line - 1 for section in sections[1:]), len(lines)]
     for section, end in zip(sections, ends, strict=True):
         for key, value in changes.get(section, {}).items():
@@ -150,4 +158,13 @@ def edited(sections: list[Section], changes: dict[Section, dict[str, object]]) -
             if value is not None:
                 line = section.options[key].line if key in section.options else section.line
                 lines[line - 1].append(f"{key}={value}")
-    return "\n".join(line for group in lines for line in group)
+    return parse_cfg(sections[0].path, [line for group in lines for line in group], warn=False)
+
+
+def write_cfg(path: Path, sections: list[Section], title: str = "") -> None:
+    """A `title` takes the place of the comments above the first section."""
+    lines = sections[0].source
+    if title:
+        lines = ["# " + " ".join(title.split()), "", *lines[sections[0].line - 1 :]]
+    with replacing(path) as file:
+        file.write("\n".join(lines).encode(errors="replace"))

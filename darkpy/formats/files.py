@@ -1,9 +1,11 @@
 """Read users' text files, and write ours so that a crash leaves the old one whole."""
 
 import contextlib
+import csv
+import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -71,3 +73,41 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+class Names:
+    """File names made from users' text: harmless on any system, and never the same twice."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._counts = dict.fromkeys(map(str.casefold, taken), 1)
+
+    def new(self, text: str) -> str:
+        plain = re.sub(r'[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffd<>:"/\\|?*]', "_", text)
+        plain = plain.encode()[:200].decode(errors="ignore").strip(" .") or "_"
+        plain = re.sub(
+            r"(?i)^(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)", r"\1_", plain
+        )  # Windows' devices
+        name = plain
+        while name.casefold() in self._counts:
+            self._counts[plain.casefold()] += 1
+            name = f"{plain}{self._counts[plain.casefold()]}"
+        self._counts[name.casefold()] = 1
+        return name
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
+    """Text that a spreadsheet would take for a formula gets an apostrophe before it."""
+    text = io.StringIO()
+    csv.writer(text).writerows(
+        [re.sub(r"^(?=\s*[=+\-@])", "'", cell) if isinstance(cell, str) else cell for cell in row]
+        for row in rows
+    )
+    with replacing(path) as file:
+        file.write(text.getvalue().encode("utf-8-sig"))
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as problem:
+        raise DarkpyError(f"{folder}: cannot be written: {reason(problem)}; use --out") from None

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from darkpy import limits
 from darkpy.errors import DarkpyError, DataError
 from darkpy.formats.cfg import NUMBER
-from darkpy.formats.files import read_lines
+from darkpy.formats.files import read_lines, reason, replacing
 
 IMAGE_FOLDERS = "images", "JPEGImages", "raw"
 NO_BOX = 999999.0  # Darknet's coordinates for a label that is only a class
@@ -66,6 +66,28 @@ def read_labels(path: Path, classes: int, faults: list[str], boxless: bool = Fal
         elif row:
             empty.append(number)
     return Labels(np.array(rows, np.float32).reshape(-1, 5), empty)
+
+
+def format_labels(boxes: NDArray[np.float32]) -> str:
+    return "".join("{:.0f} {:.7f} {:.7f} {:.7f} {:.7f}\n".format(row[4], *row[:4]) for row in boxes)
+
+
+def save_labels(image: Path, boxes: NDArray[np.float32], overwrite: bool) -> bool:
+    """Beside the image, or over its label file. Returns False if that one was left alone."""
+    existing = find_label(image)
+    path = existing or image.with_suffix(".txt")
+    if existing and overwrite:
+        with replacing(path) as file:
+            file.write(format_labels(boxes).encode())
+        return True
+    try:
+        with path.open("xb") as file:
+            file.write(format_labels(boxes).encode())
+    except FileExistsError:
+        return False
+    except OSError as problem:
+        raise DataError(f"{path}: cannot be written: {reason(problem)}") from None
+    return True
 
 
 def _parse(line: str, classes: int) -> tuple[float, ...] | None:

@@ -30,6 +30,14 @@ class Position(NamedTuple):
     loss: float | None = None  # a moving average
     best: float | None = None
     frozen: int = 0  # layers
+    patience: int = 0  # validations without a better score after which the run ends; 0 for never
+    stale: int = 0  # validations since the best
+
+    @property
+    def ended(self) -> bool:
+        return (
+            self.budget.spent(self.iteration, self.elapsed) >= 1 or 0 < self.patience <= self.stale
+        )
 
 
 class State(NamedTuple):
@@ -45,15 +53,15 @@ class RunFiles:
             folder / f"{stem}_{k}.weights" for k in ("last", "best", "final")
         )
         self.state = folder / f"{stem}_last.state"
+        self.table, self.chart = folder / f"{stem}_log.csv", folder / f"{stem}_chart.png"
 
     def prepare(self, fresh: bool) -> None:
         """Make sure the folder can be written; for a fresh run, move an earlier one aside."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.folder).close()
-            earlier = [
-                path for path in (self.state, self.last, self.best, self.final) if path.exists()
-            ]
+            own = self.state, self.last, self.best, self.final, self.table, self.chart
+            earlier = [path for path in own if path.exists()]
             if fresh and earlier:
                 names = (self.folder / f"{self.stem}_run{number}" for number in itertools.count(1))
                 aside = next(name for name in names if not name.exists())
@@ -81,10 +89,6 @@ class RunFiles:
             np.savez(file, allow_pickle=False, position=json.dumps(position), **members)
 
     def load_state(self, network: Network, moments: int) -> State:
-        if not self.state.is_file():
-            raise TrainingError(
-                f"{self.state}: no run to resume; check --out, or leave out --resume"
-            )
         misfit = WeightsError(
             f"{self.state}: its layers or optimiser differ from those of {network.path}"
         )

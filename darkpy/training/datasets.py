@@ -1,10 +1,12 @@
 """Lists of images with their truth, checked whole before anything runs."""
 
+import functools
 import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from darkpy.errors import DataError
 from darkpy.formats.data import DataFile, read_list, read_names
@@ -20,28 +22,58 @@ log = logging.getLogger("darkpy")
 class Dataset(NamedTuple):
     images: list[Path]
     truths: list[Any]  # for a detector, boxes [objects, 5]; for a classifier, a class number
+    difficult: list[Array] | None = None  # boxes that count neither as found nor as missed
+
+    @property
+    def ignored(self) -> list[Array]:
+        return self.difficult or [truth[:0] for truth in self.truths]
+
+    def class_counts(self, classes: int) -> NDArray[np.int64]:
+        labels = [truth[:, 4] if np.ndim(truth) else [truth] for truth in self.truths]
+        numbers = np.concatenate([[], *labels]).astype(np.int64)
+        return np.bincount(numbers[numbers >= 0], minlength=classes)
 
 
-def read_datasets(data: DataFile, network: Network, keys: list[str]) -> list[Dataset]:
-    """The lists that `keys` name. Raises one error that lists every fault."""
-    faults: list[str] = []
+def difficult_key(split: str) -> str:
+    """The .data key of the list, parallel to a split's, whose labels are boxes to ignore."""
+    return "difficult" if split == "valid" else f"{split}_difficult"
+
+
+def read_datasets(
+    data: DataFile, network: Network, keys: list[str], faults: list[str] | None = None
+) -> list[Dataset]:
+    """The lists that `keys` name. Every fault is added to `faults`, or else raised in one error."""
+    found = [] if faults is None else faults
     if (classes := data.integer("classes")) not in (None, network.classes, len(network.class_map)):
         line = data.options["classes"].line
-        faults.append(
+        found.append(
             f"{data.path}:{line}: classes = {classes}, but {network.path} has {network.classes}"
         )
-    paths = [data.file(key) for key in keys]
-    sets = {}
-    for path in dict.fromkeys(paths):
-        images = read_list(path, data.path, faults)
-        read = _read_boxes if network.heads else _read_classes
-        sets[path] = Dataset(images, read(images, data, network, faults))
-    if faults:
-        faults = list(dict.fromkeys(faults))
-        more = [f"... and {len(faults) - MOST_LISTED} more"] * (len(faults) > MOST_LISTED)
-        title = f"{data.path}: {len(faults)} fault{'s' * (len(faults) > 1)} in the data set:"
-        raise DataError("\n  ".join([title, *faults[:MOST_LISTED], *more]))
-    return [sets[path] for path in paths]
+
+    @functools.cache
+    def read(path: Path) -> Dataset:
+        images = read_list(path, data.path, found)
+        reader = _read_boxes if network.heads else _read_classes
+        return Dataset(images, reader(images, data, network, found))
+
+    sets = []
+    for key in keys:
+        sets.append(read(data.file(key)))
+        if network.heads and difficult_key(key) in data.options:
+            path = data.file(difficult_key(key))
+            sets[-1] = sets[-1]._replace(difficult=read(path).truths)
+            if len(read(path).images) != len(sets[-1].images):
+                found.append(f"{path}: needs one line for each line of the {key} list")
+    if found and faults is None:
+        raise DataError(fault_list(data.path, found))
+    return sets
+
+
+def fault_list(source: Path, faults: list[str]) -> str:
+    faults = list(dict.fromkeys(faults))
+    more = [f"... and {len(faults) - MOST_LISTED} more"] * (len(faults) > MOST_LISTED)
+    title = f"{source}: {len(faults)} fault{'s' * (len(faults) > 1)} in the data set:"
+    return "\n  ".join([title, *faults[:MOST_LISTED], *more])
 
 
 def _read_boxes(
@@ -78,11 +110,12 @@ def _read_classes(
     labels = read_names(source)[:classes]
     if len(set(labels)) < classes:
         faults.append(f"{source}: {len(set(labels))} different labels for {classes} classes")
-        return []
+        return [-1] * len(images)
     finder, truths = PathClasses(labels), []
     for image in images:
         try:
             truths.append(finder.find(image))
         except DataError as problem:
             faults.append(str(problem))
+            truths.append(-1)
     return truths

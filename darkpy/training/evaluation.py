@@ -1,22 +1,23 @@
 """Score a model on a data set."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from darkpy.errors import DarkpyError, DataError
+from darkpy.errors import DarkpyError
 from darkpy.formats.data import DataFile
-from darkpy.formats.files import PathLike
-from darkpy.model import Model, Size, load
-from darkpy.training import metrics, text
+from darkpy.formats.files import PathLike, make_folder, write_csv
+from darkpy.model import Model, Search, Size, load
+from darkpy.training import metrics, results, text
 from darkpy.training.datasets import Dataset, read_datasets
+from darkpy.vision.detections import Detections
 
 SCORE_THRESHOLD, NMS_THRESHOLD = 0.005, 0.45  # Darknet's, for mAP
-Tracker = Callable[
-    [Iterable[Any], int], Iterable[Any]
-]  # wraps results as they come, given their number
+NOTHING = "(nothing)"  # in a confusion matrix
+Tracker = Callable[[Iterable[Any], int], Iterable[Any]]  # wraps results, given their number
 
 
 def evaluate(
@@ -30,9 +31,14 @@ def evaluate(
     threads: int | None = None,
     device: str = "auto",
     lineage: str | None = None,
+    split: str = "valid",
+    out: PathLike | None = None,
     track: Tracker | None = None,
 ) -> dict[str, Any]:
-    """Score the data file's `valid` list, or a text's end, as `darkpy test --json` prints it."""
+    """Score one of the data file's lists, or a text's end, as `darkpy test --json` prints it.
+
+    The folder `out` receives charts, a confusion matrix and Darknet's result files.
+    """
     if metric not in metrics.METRICS:
         raise DarkpyError(
             f"darkpy has no metric {metric!r}; choose from {', '.join(metrics.METRICS)}"
@@ -40,28 +46,39 @@ def evaluate(
     if text.is_text(Path(data)):
         model = load(cfg, weights, None, size, threads, device, lineage)
         return text.score(model, text.read_text(Path(data), model.network)[1])
-    data_file = DataFile(Path(data))
+    data_file, folder = DataFile(Path(data)), None if out is None else Path(out)
     model = load(cfg, weights, data_file, size, threads, device, lineage)
-    keys = ["valid"] + ["difficult"] * (
-        "difficult" in data_file.options and bool(model.network.heads)
-    )
-    dataset, *difficult = read_datasets(data_file, model.network, keys)
-    if not model.network.heads:
-        return score_classifier(
-            model, dataset, top or data_file.integer("top") or 5, letterbox, track
-        )
-    if difficult and len(difficult[0].images) != len(dataset.images):
-        raise DataError(
-            f"{data}: the difficult list must have one line for each line of the valid list"
-        )
-    return score_detector(model, dataset, metric, letterbox, track, *difficult)
+    (dataset,) = read_datasets(data_file, model.network, [split])
+    if folder:
+        make_folder(folder)
+    if model.network.heads:
+        return score_detector(model, dataset, metric, letterbox, track, folder)
+    top = top or data_file.integer("top") or 5
+    return score_classifier(model, dataset, top, letterbox, track, folder)
 
 
 def _results(
-    model: Model, dataset: Dataset, work: Callable[[int, int], Any], track: Tracker | None
+    model: Model, dataset: Dataset, work: Callable[[Path, int], Any], track: Tracker | None
 ) -> list[Any]:
-    results = model.each(work, range(len(dataset.images)))
-    return list(track(results, len(dataset.images)) if track else results)
+    model.reset()
+    done = model.each(work, dataset.images)
+    return list(track(done, len(dataset.images)) if track else done)
+
+
+def detect_all(
+    model: Model, dataset: Dataset, search: Search, track: Tracker | None = None
+) -> list[Detections]:
+    def work(image: Path, threads: int) -> Detections:
+        return model.detect_one(model.read(image), search, threads)
+
+    return _results(model, dataset, work, track)
+
+
+def match_all(
+    dataset: Dataset, found: list[Detections], metric: str = "darknet", iou: float = 0.5
+) -> metrics.Matches:
+    images = zip(found, dataset.truths, dataset.ignored, strict=True)
+    return metrics.joined([metrics.match(*image, metric, iou) for image in images])
 
 
 def score_detector(
@@ -70,33 +87,58 @@ def score_detector(
     metric: str = "darknet",
     letterbox: bool | None = None,
     track: Tracker | None = None,
-    difficult: Dataset | None = None,
+    out: Path | None = None,
 ) -> dict[str, Any]:
-    def work(index: int, threads: int) -> metrics.Matches:
-        pixels, truth = model.read(dataset.images[index]), dataset.truths[index]
-        found = model.detect_one(pixels, SCORE_THRESHOLD, NMS_THRESHOLD, letterbox, threads, None)
-        return metrics.match(
-            found, truth, difficult.truths[index] if difficult else truth[:0], metric
-        )
+    search = model.search(SCORE_THRESHOLD, NMS_THRESHOLD, letterbox, hier=None)
+    found = detect_all(model, dataset, search, track)
+    matches, counts = match_all(dataset, found, metric), dataset.class_counts(model.network.classes)
+    curves = metrics.class_curves(matches, counts)
+    overall = metrics.curve(matches.scores, matches.correct, counts.sum())
+    best = metrics.best_threshold(overall)
+    rows: list[dict[str, Any]] = [
+        {
+            "class_id": number,
+            "name": model.names[number],
+            "ap50": metrics.average_precision(curves[number], 11 * (metric == "voc07")),
+            "truths": int(counts[number]),
+        }
+        for number in np.unique(model.network.class_map).tolist()
+    ]
+    figures: dict[str, Any] = {"map50": float(np.mean([row["ap50"] for row in rows]))}
+    if metric == "coco":
+        figures, by_class = results.coco_scores(dataset, found)
+        for row in rows:
+            row["ap"], row["ap50"] = by_class[row["class_id"]].tolist()
+    if out:
+        from darkpy.vision import charts
 
-    labels = np.concatenate(dataset.truths)[:, 4].astype(np.int64)
-    counts = np.bincount(labels, minlength=model.network.classes)
-    precisions = metrics.average_precisions(_results(model, dataset, work, track), counts, metric)
-    scored = np.unique(model.network.class_map).tolist()
-    return {
-        "map50": float(np.mean([precisions[number] for number in scored])),
-        "metric": metric,
-        "images": len(dataset.images),
-        "classes": [
-            {
-                "class_id": number,
-                "name": model.names[number],
-                "ap50": precisions[number],
-                "truths": int(counts[number]),
-            }
-            for number in scored
-        ],
-    }
+        charts.precision_recall(
+            out / "curves.png", model.names, curves, counts, overall, best["threshold"]
+        )
+        pairs: Counter[tuple[int, int]] = Counter()
+        for detections, truth, ignored in zip(found, dataset.truths, dataset.ignored, strict=True):
+            sure = detections.filter(thresh=best["threshold"])
+            pairs.update(metrics.confusions(sure, truth, ignored, len(model.names)))
+        _write_confusion(out, [*model.names, NOTHING], pairs)
+        results.write_voc(out, dataset.images, found)
+        results.write_coco(out, dataset.images, found)
+    return figures | {"metric": metric, "images": len(found), "best": best, "classes": rows}
+
+
+def rankings(
+    model: Model,
+    dataset: Dataset,
+    top: int,
+    letterbox: bool | None = None,
+    track: Tracker | None = None,
+) -> list[list[int]]:
+    """Each image's likeliest classes."""
+    model.require_classifier(top)
+
+    def work(image: Path, threads: int) -> list[int]:
+        return [p.class_id for p in model.classify_one(model.read(image), top, letterbox, threads)]
+
+    return _results(model, dataset, work, track)
 
 
 def score_classifier(
@@ -105,13 +147,24 @@ def score_classifier(
     top: int = 1,
     letterbox: bool | None = None,
     track: Tracker | None = None,
+    out: Path | None = None,
 ) -> dict[str, Any]:
-    model.require_classifier(top)
+    ranked = np.array(rankings(model, dataset, top, letterbox, track))
+    hits = ranked == np.array(dataset.truths)[:, None]
+    if out:
+        _write_confusion(
+            out, model.names, Counter(zip(dataset.truths, ranked[:, 0].tolist(), strict=True))
+        )
+    return {
+        "top1": float(hits[:, 0].mean()),
+        f"top{top}": float(hits.any(1).mean()),
+        "images": len(hits),
+    }
 
-    def work(index: int, threads: int) -> tuple[bool, bool]:
-        best = model.classify_one(model.read(dataset.images[index]), top, letterbox, threads)
-        hits = [prediction.class_id == dataset.truths[index] for prediction in best]
-        return hits[0], any(hits)
 
-    first, within = np.mean(_results(model, dataset, work, track), axis=0).tolist()
-    return {"top1": first, f"top{top}": within, "images": len(dataset.images)}
+def _write_confusion(out: Path, names: list[str], pairs: Counter[tuple[int, int]]) -> None:
+    from darkpy.vision import charts
+
+    rows = [(names[truth], names[guess], count) for (truth, guess), count in sorted(pairs.items())]
+    write_csv(out / "confusion.csv", [("truth", "predicted", "count"), *rows])
+    charts.confusion(out / "confusion.png", names, pairs)

@@ -1,5 +1,6 @@
-"""Average precision at an IoU of 0.5, by Darknet's rule and by that of PASCAL VOC 2007."""
+"""Precision, recall and their average, by Darknet's rule and by that of PASCAL VOC 2007."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from darkpy.graph.ops import Array
 from darkpy.vision.boxes import pairwise_iou, to_corners
 from darkpy.vision.detections import Detections
 
-METRICS = "darknet", "voc07"
+METRICS = "darknet", "voc07", "coco"
 PAIRS_AT_ONCE = 1 << 20
 
 
@@ -19,6 +20,7 @@ class Matches(NamedTuple):
     classes: NDArray[np.int64]
     scores: Array
     correct: NDArray[np.bool_]
+    overlaps: NDArray[np.float64]
 
 
 def _best(
@@ -37,38 +39,90 @@ def _best(
     return rows, overlaps
 
 
-def match(found: Detections, truth: Array, difficult: Array, metric: str) -> Matches:
+def match(
+    found: Detections, truth: Array, difficult: Array, metric: str, iou: float = 0.5
+) -> Matches:
     """A truth goes to the best-scoring detection that chose it. There is no second choice."""
     rows, overlaps = _best(found, truth, metric)
     ignorable = _best(found, difficult, metric)[1]
     if metric == "voc07":
-        ignored = (ignorable >= 0.5) & (ignorable > overlaps)
-        hits = (overlaps >= 0.5) & ~ignored
+        ignored = (ignorable >= iou) & (ignorable > overlaps)
+        hits = (overlaps >= iou) & ~ignored
     else:
-        hits = overlaps > 0.5
-        ignored = (ignorable > 0.5) & ~hits
+        hits = overlaps > iou
+        ignored = (ignorable > iou) & ~hits
     correct = np.zeros(len(found), bool)
     correct[np.flatnonzero(hits)[np.unique(rows[hits], return_index=True)[1]]] = True
-    return Matches(found.class_id[~ignored], found.confidence[~ignored], correct[~ignored])
-
-
-def average_precisions(
-    matches: list[Matches], truth_counts: NDArray[np.int64], metric: str
-) -> list[float]:
-    """A class with no truths scores 0."""
-    classes, scores, correct = map(np.concatenate, zip(*matches, strict=True))
-    order = np.lexsort((-scores, classes))
-    by_class = np.split(
-        correct[order], np.searchsorted(classes[order], np.arange(1, len(truth_counts)))
+    counted = ~ignored
+    return Matches(
+        found.class_id[counted], found.confidence[counted], correct[counted], overlaps[counted]
     )
-    results = []
-    for hits, truths in zip(by_class, truth_counts, strict=True):
-        found = np.cumsum(hits)
-        precision = found / np.arange(1, len(hits) + 1)
-        envelope = np.maximum.accumulate(precision[::-1])[::-1]  # the best at this recall or beyond
-        if metric == "voc07":
-            reached = np.searchsorted(10 * found, np.arange(11) * truths)
-            results.append(float(np.append(envelope, 0)[reached].mean()))
-        else:
-            results.append(float(envelope[hits].sum() / max(truths, 1)))
-    return results
+
+
+def joined(matches: list[Matches]) -> Matches:
+    """Best first."""
+    whole = Matches(*map(np.concatenate, zip(*matches, strict=True)))
+    order = np.argsort(-whole.scores, kind="stable")
+    return Matches._make(column[order] for column in whole)
+
+
+def curve(scores: Array, correct: NDArray[np.bool_], truths: int) -> NDArray[np.float64]:
+    """(score, precision, recall, F1) after each detection."""
+    found, taken = np.cumsum(correct), np.arange(1, len(correct) + 1)
+    return np.column_stack(
+        [scores, found / taken, found / max(truths, 1), 2 * found / (taken + truths)]
+    )
+
+
+def class_curves(matches: Matches, truth_counts: NDArray[np.int64]) -> list[NDArray[np.float64]]:
+    order = np.argsort(matches.classes, kind="stable")
+    rows = np.split(order, np.searchsorted(matches.classes[order], np.arange(1, len(truth_counts))))
+    return [
+        curve(matches.scores[r], matches.correct[r], n)
+        for r, n in zip(rows, truth_counts, strict=True)
+    ]
+
+
+def average_precision(points: NDArray[np.float64], recalls: int = 0) -> float:
+    """The area under a curve, or its mean at so many evenly spaced `recalls`. No truths score 0."""
+    _, precision, recall, _ = points.T
+    envelope = np.maximum.accumulate(precision[::-1])[::-1]  # the best at this recall or beyond
+    if recalls:
+        reached = np.searchsorted(recall, np.linspace(0, 1, recalls) - 1e-12)
+        return float(np.append(envelope, 0)[reached].mean())
+    return float(envelope @ np.diff(recall, prepend=0))
+
+
+def best_threshold(points: NDArray[np.float64]) -> dict[str, float]:
+    """The one with the highest F1, midway between two scores."""
+    if not len(points):
+        return dict.fromkeys(("threshold", "precision", "recall", "f1"), 0.0)
+    following = np.append(points[1:, 0], 0)
+    best = int(np.where(following < points[:, 0], points[:, 3], -1).argmax())
+    score, precision, recall, f1 = points[best].tolist()
+    return {
+        "threshold": float(score + following[best]) / 2,
+        "precision": precision,
+        "recall": recall,
+        "f1": f1,
+    }
+
+
+def confusions(
+    found: Detections, truth: Array, difficult: Array, nothing: int
+) -> Counter[tuple[int, int]]:
+    """(truth, prediction) pairs. Boxes pair off by overlap, those of one class first."""
+    labels, counts = truth[:, 4].astype(np.int64).tolist(), Counter[tuple[int, int]]()
+    overlaps = pairwise_iou(to_corners(truth), to_corners(found.relative))
+    rows, columns = np.nonzero(overlaps > 0.5)
+    merit = overlaps[rows, columns] + (truth[rows, 4] == found.class_id[columns])
+    missed, spurious = set(range(len(truth))), set(range(len(found)))
+    for pair in np.argsort(-merit):
+        if rows[pair] in missed and columns[pair] in spurious:
+            missed.remove(rows[pair])
+            spurious.remove(columns[pair])
+            counts[labels[rows[pair]], int(found.class_id[columns[pair]])] += 1
+    ignorable = _best(found, difficult, "darknet")[1] > 0.5
+    counts.update((labels[row], nothing) for row in missed)
+    counts.update((nothing, int(found.class_id[i])) for i in spurious if not ignorable[i])
+    return counts

@@ -1,12 +1,45 @@
 """What a model finds in one image."""
 
-from collections.abc import Sequence
-from typing import Any
+import copy
+import io
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-from darkpy.vision.boxes import to_corners
+from darkpy.errors import DarkpyError, needing
+from darkpy.formats.cfg import suggest
+from darkpy.formats.files import PathLike
+from darkpy.vision.boxes import to_centres, to_corners
+from darkpy.vision.images import ImageLike, read_image
+
+Classes = str | int | Iterable[str | int]
+
+
+class Detection(NamedTuple):
+    xyxy: tuple[float, ...]
+    confidence: float
+    class_id: int
+    name: str
+
+
+def class_numbers(wanted: Classes, names: Sequence[str]) -> list[int]:
+    """Each is a name, in any letter case if that is unambiguous, or a number."""
+    numbers = []
+    for one in [wanted] if isinstance(wanted, str | int | np.integer) else wanted:
+        matches = [number for number, name in enumerate(names) if name == one]
+        matches = matches or [
+            n for n, name in enumerate(names) if name.casefold() == str(one).casefold()
+        ]
+        if not matches and str(one).isdecimal() and int(one) < len(names):
+            matches = [int(one)]
+        if not matches:
+            raise DarkpyError(f"the model has no class {one!r}; {suggest(str(one), names)}")
+        numbers += matches
+    return numbers
 
 
 class Detections:
@@ -26,6 +59,16 @@ class Detections:
         self.image_size = image_size  # (width, height)
         self.class_names = class_names
         self.embeddings = embeddings  # [n, features], from a cfg's `embedding_layer`
+        self.source: tuple[ImageLike, bool] | None = None  # the image as given, and if it is BGR
+
+    @staticmethod
+    def joined(parts: "list[Detections]") -> "Detections":
+        """For the image of the first."""
+        whole = copy.copy(parts[0])
+        for key in ("relative", "confidence", "class_id", "embeddings") if parts[1:] else ():
+            if getattr(whole, key) is not None:
+                setattr(whole, key, np.concatenate([getattr(part, key) for part in parts]))
+        return whole
 
     @property
     def xyxy(self) -> NDArray[np.float32]:
@@ -38,6 +81,46 @@ class Detections:
 
     def __len__(self) -> int:
         return len(self.confidence)
+
+    def __getitem__(self, rows: Any) -> "Detections":
+        """By a number, a slice, a mask or a list of numbers."""
+        chosen, part = np.atleast_1d(np.arange(len(self))[rows]), copy.copy(self)
+        part.relative, part.confidence = self.relative[chosen], self.confidence[chosen]
+        part.class_id = self.class_id[chosen]
+        part.embeddings = None if self.embeddings is None else self.embeddings[chosen]
+        return part
+
+    def __iter__(self) -> Iterator[Detection]:
+        boxes = map(tuple, self.xyxy.tolist())
+        return map(Detection, boxes, self.confidence.tolist(), self.class_id.tolist(), self.names)
+
+    def filter(self, classes: Classes | None = None, thresh: float = 0.0) -> "Detections":
+        kept = self.confidence > thresh
+        if classes is not None:
+            kept &= np.isin(self.class_id, class_numbers(classes, self.class_names))
+        return self[kept]
+
+    def draw(
+        self, image: ImageLike | None = None, bgr: bool = False, font: PathLike | None = None
+    ) -> Image.Image:
+        """A new picture of `image`, or else of the one that they were found in."""
+        from darkpy.vision.drawing import draw
+
+        given = self.source if image is None else (image, bgr)
+        if given is None:
+            raise DarkpyError("give the image to draw on")
+        pixels, scaled = read_image(given[0], 3, given[1]), copy.copy(self)
+        scaled.image_size = pixels.shape[1], pixels.shape[0]
+        return draw(pixels, scaled, font)
+
+    def _repr_jpeg_(self) -> bytes | None:
+        """For notebooks."""
+        if self.source is None:
+            return None
+        picture, file = self.draw(), io.BytesIO()
+        picture.thumbnail((1280, 1280))
+        picture.save(file, "JPEG", quality=90)
+        return file.getvalue()
 
     def __repr__(self) -> str:
         found = (
@@ -60,3 +143,23 @@ class Detections:
             }
             for number, box, score in zip(self.class_id.tolist(), boxes, scores, strict=True)
         ]
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_objects())
+
+    def to_labels(self) -> NDArray[np.float32]:
+        """[boxes, (centre, size, class)]: clipped to the image, each with its best class alone."""
+        best = self[np.sort(np.unique(self.relative, axis=0, return_index=True)[1])]
+        boxes = to_centres(to_corners(best.relative).clip(0, 1))
+        return np.column_stack([boxes, best.class_id]).astype(np.float32)[(boxes[:, 2:] > 0).all(1)]
+
+    def to_supervision(self) -> Any:
+        """A `supervision.Detections`."""
+        with needing("supervision", "pip install supervision"):
+            import supervision
+        return supervision.Detections(
+            xyxy=self.xyxy,
+            confidence=self.confidence,
+            class_id=self.class_id,
+            data={"class_name": np.array(self.names, str)},
+        )

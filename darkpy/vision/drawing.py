@@ -2,11 +2,24 @@
 
 import colorsys
 import functools
+import importlib.util
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from darkpy.vision.detections import Detections
+from darkpy.errors import DarkpyError
+from darkpy.formats.files import PathLike, make_folder, reason
 from darkpy.vision.images import Pixels
+
+if TYPE_CHECKING:
+    from darkpy.vision.detections import Detections
+
+DEJAVU = "mpl-data/fonts/ttf/DejaVuSans.ttf"
+LONGEST_NAME = 80
+_TYPESETTING = threading.Lock()
 
 
 def class_colour(class_id: int) -> tuple[int, ...]:
@@ -17,23 +30,57 @@ def class_colour(class_id: int) -> tuple[int, ...]:
 
 
 @functools.lru_cache(maxsize=16)
-def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    return ImageFont.load_default(size)
+def _font(path: str | None, size: int) -> ImageFont.FreeTypeFont:
+    """By default Matplotlib's DejaVu Sans, found without the wait for importing Matplotlib."""
+    package = importlib.util.find_spec("matplotlib")
+    assert package and package.origin
+    try:
+        return ImageFont.truetype(path or Path(package.origin).parent / DEJAVU, size)
+    except OSError:
+        raise DarkpyError(f"{path}: not a font; give a .ttf or .otf file") from None
 
 
-def draw(pixels: Pixels, found: Detections) -> Image.Image:
+@functools.lru_cache(maxsize=256)
+def _tag(text: str, class_id: int, font_path: str | None, size: int) -> Image.Image:
+    with _TYPESETTING:  # a FreeType face is for one thread at a time
+        font, margin = _font(font_path, size), max(1, size // 7)
+        extent = round(font.getlength(text)) + 2 * margin, sum(font.getmetrics())
+        tag = Image.new("RGB", extent, class_colour(class_id))
+        ImageDraw.Draw(tag).text((margin, 0), text, "black", font)
+    return tag
+
+
+def draw(
+    pixels: Pixels, found: "Detections", font: PathLike | None = None, scores: bool = True
+) -> Image.Image:
+    """Lines and labels grow with the picture."""
     picture = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels.repeat(3, axis=2))
-    pen = ImageDraw.Draw(picture)
-    size = max(11, sum(picture.size) // 80)
-    font, margin = _font(size), max(1, size // 7)
-    boxes = found.xyxy.clip(0, [picture.width - 1, picture.height - 1] * 2).tolist()
-    rows = zip(boxes, found.class_id.tolist(), found.names, found.confidence, strict=True)
-    for (x0, y0, x1, y1), class_id, name, score in reversed(list(rows)):  # the best on top
-        (left, right), (top, bottom) = sorted((x0, x1)), sorted((y0, y1))
-        colour, label = class_colour(class_id), f"{name} {score:.0%}"
-        pen.rectangle((left, top, right, bottom), outline=colour, width=margin)
-        width, height = pen.textlength(label, font) + 2 * margin, size + 2 * margin
-        x, y = max(0, min(left, picture.width - width)), top - height if top >= height else top
-        pen.rectangle((x, y, x + width, y + height), fill=colour)
-        pen.text((x + margin, y), label, fill="black", font=font)
+    pen, size = ImageDraw.Draw(picture), max(11, sum(picture.size) // 80)
+    boxes = np.nan_to_num(found.xyxy).clip(0, [picture.width - 1, picture.height - 1] * 2)
+    corners = np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4).round().astype(int).tolist()
+    rows = list(zip(corners, found.class_id.tolist(), found.names, found.confidence, strict=True))
+    for box, class_id, _, _ in reversed(rows):
+        pen.rectangle(box, outline=class_colour(class_id), width=max(1, size // 7))
+    for (left, top, _, _), class_id, name, score in reversed(rows):  # the best on top
+        text = " ".join(name.split())[:LONGEST_NAME] + f" {score:.0%}" * scores
+        tag = _tag(text, class_id, str(font) if font else None, size)
+        x = max(0, min(left, picture.width - tag.width))
+        picture.paste(tag, (x, top - tag.height if top >= tag.height else top))
     return picture
+
+
+def sheet(pictures: list[Image.Image], columns: int = 4, gap: int = 4) -> Image.Image:
+    width, height = (side + gap for side in pictures[0].size)
+    rows = -(-len(pictures) // columns)
+    whole = Image.new("RGB", (columns * width - gap, rows * height - gap), "white")
+    for index, picture in enumerate(pictures):
+        whole.paste(picture, (index % columns * width, index // columns * height))
+    return whole
+
+
+def save(picture: Image.Image, path: Path) -> None:
+    make_folder(path.parent)
+    try:
+        picture.save(path, quality=90)
+    except OSError as problem:
+        raise DarkpyError(f"{path}: cannot be written: {reason(problem)}; use --out") from None

@@ -1,7 +1,9 @@
 """Whatever a user calls an image, as uint8 [height, width, channels]."""
 
+import contextlib
 import os
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,12 +44,36 @@ def read_image(source: ImageLike, channels: int = 3, bgr: bool = False) -> Pixel
         raise ImageError(
             f"expected a path, a Pillow image or a uint8 array, not {type(source).__name__}"
         )
-    name = "the image" if isinstance(source, Image.Image) else str(source)
+    if isinstance(source, Image.Image):
+        with _naming_faults("the image"):
+            return _from_pillow(source, channels, "the image")
+    with _naming_faults(str(source)), Image.open(source, formats=FORMATS) as image:
+        return _from_pillow(image, channels, str(source))
+
+
+class Geometry(NamedTuple):
+    size: tuple[int, int]  # (width, height), upright
+    orientation: int  # EXIF's
+
+    def upright(self, points: NDArray[Any]) -> NDArray[Any]:
+        """[..., (x, y)] in fractions, from an image that is stored on its side."""
+        mirrored = {6: (1, 0), 7: (1, 1), 8: (0, 1)}.get(self.orientation, (0, 0))
+        turned = points[..., ::-1] if self.orientation > 4 else points
+        return np.where(mirrored, 1 - turned, turned)
+
+
+def read_geometry(path: PathLike) -> Geometry:
+    """From the file's header alone."""
+    with _naming_faults(str(path)), Image.open(path, formats=FORMATS) as image:
+        require_size(*image.size, str(path))
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+        return Geometry(image.size[::-1] if 4 < orientation < 9 else image.size, orientation)
+
+
+@contextlib.contextmanager
+def _naming_faults(name: str) -> Iterator[None]:
     try:
-        if isinstance(source, Image.Image):
-            return _from_pillow(source, channels, name)
-        with Image.open(source, formats=FORMATS) as image:
-            return _from_pillow(image, channels, name)
+        yield
     except DarkpyError:
         raise
     except Image.DecompressionBombError:
@@ -58,7 +84,7 @@ def read_image(source: ImageLike, channels: int = 3, bgr: bool = False) -> Pixel
         raise ImageError(f"{name}: cannot be read: {reason(problem)}") from None
 
 
-def _require_size(width: int, height: int, name: str) -> None:
+def require_size(width: int, height: int, name: str) -> None:
     if width * height == 0:
         raise ImageError(f"{name} has no pixels")
     if width * height > limits.IMAGE_PIXELS:
@@ -68,7 +94,7 @@ def _require_size(width: int, height: int, name: str) -> None:
 
 
 def _from_pillow(image: Image.Image, channels: int, name: str) -> Pixels:
-    _require_size(*image.size, name)
+    require_size(*image.size, name)
     if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
@@ -92,7 +118,7 @@ def _from_array(array: NDArray[Any], channels: int, bgr: bool) -> Pixels:
             f"expected a uint8 array [height, width] or [height, width, 1, 3 or 4 channels], "
             f"not {array.dtype} {list(array.shape)}"
         )
-    _require_size(pixels.shape[1], pixels.shape[0], "the array")
+    require_size(pixels.shape[1], pixels.shape[0], "the array")
     if pixels.shape[2] == channels and not (bgr and channels == 3):
         return np.ascontiguousarray(pixels)
     raw_mode = {1: "L", 3: "BGR" if bgr else "RGB", 4: "BGRX" if bgr else "RGBX"}[pixels.shape[2]]

@@ -24,7 +24,7 @@ class AnchoredHead(DetectionHead):
         anchors = section.numbers("anchors", low=1e-30) or [0.5] * (2 * count)
         if len(anchors) < 2 * count:
             raise section.error(
-                "anchors", f"num={count} needs {2 * count} numbers, not {len(anchors)}"
+                "anchors", f"num={count} needs {2 * count} numbers, not {len(anchors)}; is a comma missing?"
             )
         self.anchors = np.array(anchors[: 2 * count], np.float32).reshape(count, 2)
         self.most_boxes = section.integer("max", pjreddie_most if net.pjreddie else 200, 1)

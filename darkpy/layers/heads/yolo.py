@@ -22,7 +22,10 @@ def build(section: Section, net: Builder) -> tuple[Value, "Yolo"]:
 class Yolo(AnchoredHead):
     def __init__(self, section: Section, net: Builder) -> None:
         super().__init__(section, net, pjreddie_most=90)
-        mask = section.integers("mask", 0, len(self.anchors) - 1) or range(len(self.anchors))
+        mask = section.integers("mask") or range(len(self.anchors))
+        if max(mask) >= len(self.anchors):
+            cause = f"num={len(self.anchors)} gives anchors 0 to {len(self.anchors) - 1}; raise num"
+            raise section.error("mask", cause)
         self.mask = np.array(mask, np.int64)
         gaussian = section.name == "gaussian_yolo"
         self.box_values = 8 if gaussian else 4

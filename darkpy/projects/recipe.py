@@ -1,0 +1,84 @@
+"""A cfg for fine-tuning on a data set: its classes, input size, anchors and schedule."""
+
+import math
+
+import numpy as np
+
+from darkpy import zoo
+from darkpy.errors import DarkpyError
+from darkpy.formats.cfg import Changes, edited, parse_cfg
+from darkpy.graph.ops import Array
+from darkpy.layers.network import Network
+from darkpy.layers.retarget import with_classes
+from darkpy.projects.anchors import anchor_needs, fit_anchors
+
+BATCH = 8
+EPOCHS, FEWEST_IMAGES = 20, 8000  # a run sees whichever is more
+SMALL_BOX = 12  # pixels; the input grows until nine boxes in ten are larger
+LARGEST_AREA = 640 * 640
+CLASSIFIER_SIDES = 96, 224
+CLASSIFIER_HEAD = "[avgpool] [dropout] probability=0.2 [connected] activation=linear [softmax]"
+
+
+def bundled_classifier() -> Network:
+    """The bundled detector's backbone, with a classifier's head."""
+    detector = Network.read(zoo.BUNDLED_FOLDER / "voc.cfg")
+    sections = detector.sections
+    end = max(option.line for option in sections[zoo.BACKBONE_LAYERS].options.values())
+    lines = sections[0].source[sections[0].line - 1 : end]
+    lines += "\n".join(CLASSIFIER_HEAD.split()).replace("[", "\n[").split("\n")
+    return Network(parse_cfg(detector.path, [*lines, ""]), None, None)
+
+
+def adapt(
+    base: Network,
+    classes: int,
+    images: Array,
+    boxes: Array,
+    size: tuple[int, int] | None,
+    seed: int,
+) -> Network:
+    """`images` are the training images' (width, height), and `boxes` their boxes' in fractions."""
+    network = with_classes(base, classes)
+    network = _resized(network, size) if size else _sized_for(network, images, boxes)
+    iterations = math.ceil(max(EPOCHS * len(images), FEWEST_IMAGES) / BATCH / 100) * 100
+    unset = "steps scales step scale sgdr_cycle first_scale random min_crop max_crop"
+    options = dict.fromkeys(unset.split()) | {
+        "batch": BATCH, "subdivisions": 1, "adam": 1, "learning_rate": 0.001, "policy": "sgdr",
+        "burn_in": 100, "power": 1, "max_batches": iterations, "ema_alpha": 0.99,
+    }  # fmt: skip
+    if not network.heads:
+        options |= {"mosaic": None, "min_ratio": 1, "max_ratio": 1.3, "hue": 0.02}
+    changes: Changes = {layer.section: {"stopbackward": None} for layer in network.layers}
+    changes[network.options] = options
+    needs = anchor_needs(network)
+    fitted = {need: fit_anchors(boxes * need[1], need[0], seed) for need in set(needs.values())}
+    for section, need in needs.items():
+        changes[section] |= {"anchors": fitted[need].text(), "random": None}
+    return Network(edited(network.sections, changes), None, network.lineage)
+
+
+def _resized(network: Network, size: tuple[int, int]) -> Network:
+    network.resized(size)  # refuses a size that the weights would not fit
+    changes: Changes = {network.options: {"width": size[0], "height": size[1]}}
+    return Network(edited(network.sections, changes), None, network.lineage)
+
+
+def _sized_for(network: Network, images: Array, boxes: Array) -> Network:
+    """About as many pixels as it had, in the images' usual shape; more if the objects are small."""
+    width, height = np.median(images, axis=0).tolist()
+    if network.heads:
+        needed = (SMALL_BOX / np.quantile(np.sqrt(boxes.prod(1)), 0.1)) ** 2
+        area = max(math.prod(network.size), min(needed, LARGEST_AREA))
+        zoom = math.sqrt(min(area, max(width * height, 160 * 160)) / (width * height))
+        width, height = zoom * width, zoom * height
+    else:
+        width = height = min(max(min(width, height), CLASSIFIER_SIDES[0]), CLASSIFIER_SIDES[1])
+    for step in () if network.crop else (32, 64, 128):
+        try:
+            return _resized(
+                network, (max(1, round(width / step)) * step, max(1, round(height / step)) * step)
+            )
+        except DarkpyError:
+            continue
+    return network

@@ -1,0 +1,143 @@
+"""Detections, tiles, saved labels and video."""
+
+import functools
+import http.server
+import json
+import threading
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+from helpers import network_from, run_cli, write_cfg
+from PIL import Image
+
+import darkpy
+from darkpy.layers.storage import initial_arrays, save_arrays
+
+# Finds each cell of 8x8 pixels that is red or green all over.
+CFG = "[net] width=64 height=32 channels=3 [local_avg] size=8 stride=8 padding=0"
+CFG += " [conv] filters=7 activation=linear [yolo] classes=2 anchors=8,8"
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    network = network_from(CFG)
+    biases, weights = (arrays := initial_arrays(network)).values()
+    weights[:], biases[:4], biases[4:] = 0, 0, (-24, -10, -10)
+    weights[4:, :2, 0, 0] = [[30, 30], [20, 0], [0, 20]]
+    save_arrays(network, tmp_path / "m.weights", arrays, 0)
+    (tmp_path / "m.names").write_text("\u043a\u043e\u0442\ngreen", "utf-8")
+    return write_cfg(tmp_path / "m.cfg", CFG), tmp_path / "m.weights"
+
+
+def scene(*squares, size=(64, 32)):
+    pixels = np.zeros((*size[::-1], 3), np.uint8)
+    for x, y, channel in squares:
+        pixels[y : y + 8, x : x + 8, channel] = 255
+    return pixels
+
+
+def test_detections_can_be_indexed_filtered_and_drawn(files):
+    model, pixels = darkpy.load(*files), scene((8, 16, 0), (40, 16, 1))
+    found = model.detect(pixels[..., ::-1], bgr=True)
+    (green,) = found.filter("GREEN")
+    assert (green.name, green.xyxy) == ("green", (40, 16, 48, 24))
+    assert (
+        found[found.class_id == 0].names == model.detect(pixels, classes=0).names == model.names[:1]
+    )
+    assert len(found[-1]) == 1 and not found.filter(thresh=1)
+    assert json.loads(found.to_json())[0]["confidence"] > 0.99
+    assert found.draw().getpixel((12, 20)) == (255, 0, 0)
+    assert found.draw().getpixel((8, 20)) != (255, 0, 0) and found._repr_jpeg_()[:2] == b"\xff\xd8"
+    with pytest.raises(darkpy.DarkpyError, match='did you mean "green"'):
+        found.filter("gren")
+
+
+def test_tiles_find_small_objects_once(files):
+    model = darkpy.load(*files)
+    pixels = scene((48 + 8, 24 * 3, 0), (200, 8, 1), size=(64 + 48 * 4, 32 + 24 * 4))
+    pixels = np.roll(pixels, 8, 0)
+    assert not model.detect(pixels)
+    found = model.detect(pixels, tile=64)
+    np.testing.assert_allclose(
+        sorted(found.xyxy.tolist()), [[56, 80, 64, 88], [200, 16, 208, 24]], atol=1e-3
+    )
+
+
+def test_labels_are_never_overwritten_unasked(files, tmp_path):
+    for name in "images/a.png", "images/b.png":
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.fromarray(scene((40, 16, 1))).save(name)
+    (tmp_path / "labels").mkdir()
+    (tmp_path / "labels/a.txt").write_text("mine")
+    assert "a.png has labels" in run_cli("detect", "images", *files, "--save-labels").stderr
+    assert (tmp_path / "labels/a.txt").read_text() == "mine" and not (
+        tmp_path / "images/a.txt"
+    ).exists()
+    run_cli("detect", "images/a.png", *files, "--overwrite-labels", check=True)
+    for name in "labels/a.txt", "images/b.txt":
+        np.testing.assert_allclose(np.loadtxt(name), [1, 44 / 64, 20 / 32, 8 / 64, 8 / 32])
+
+
+TIMES = [0, 1, 2, 5, 6, *range(10, 45)]  # the frame rate varies
+
+
+def film(path, rotation=0):
+    with av.open(str(path), "w", options={"movflags": "faststart"}) as file:
+        video = file.add_stream("libx264", Fraction(30000, 1001), {"crf": "5"})
+        video.codec_context.width, video.codec_context.height = (32, 64) if rotation else (64, 32)
+        video.set_display_rotation(rotation)
+        sound = file.add_stream("aac", 8000, layout="mono")
+        for number, pts in enumerate(TIMES):
+            pixels = np.rot90(scene((8 * (number % 8), 24, 1)), -rotation // 90)
+            frame = av.VideoFrame.from_ndarray(pixels.copy(), "rgb24")
+            frame.pts = pts
+            file.mux(video.encode(frame))
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000), np.float32), "fltp", "mono")
+        silence.sample_rate = 8000
+        file.mux(video.encode() + sound.encode(silence) + sound.encode())
+
+
+def columns(printed):
+    lines = map(json.loads, printed.splitlines())
+    return [int(8 * line["objects"][0]["relative_coordinates"]["center_x"]) for line in lines]
+
+
+@pytest.mark.parametrize("rotation", [0, 90])
+def test_a_video_keeps_its_frames_their_times_and_its_sound(files, rotation):
+    film("a.mp4", rotation)
+    result = run_cli(
+        "detect", "a.mp4", *files, "--json", "--out", "o", "--threads", "3", check=True
+    )
+    assert columns(result.stdout) == [number % 8 for number in range(len(TIMES))]
+    with av.open("o/a_boxes.mp4") as drawn:
+        assert drawn.streams.audio
+        frames = list(drawn.decode(video=0))
+    assert [frame.time for frame in frames] == pytest.approx([pts * 1001 / 30000 for pts in TIMES])
+    for number, frame in enumerate(frames):
+        assert frame.to_ndarray(format="rgb24")[28, 4::8, 1].argmax() == number % 8
+
+
+def test_a_cut_video_is_named_after_the_frames_it_has(files, tmp_path):
+    film("a.mp4")
+    whole = (tmp_path / "a.mp4").read_bytes()
+    (tmp_path / "a.mp4").write_bytes(whole[: (whole.index(b"mdat") + 3 * len(whole)) // 4 - 200])
+    result = run_cli("detect", "a.mp4", *files, "--json")
+    assert result.returncode == 1 and "Error: a.mp4" in result.stderr and columns(result.stdout)
+
+
+def test_a_stream_is_read_and_its_password_not_shown(files, tmp_path, monkeypatch):
+    film("a.mp4")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        folder = f"http://me:secret@127.0.0.1:{server.server_port}"
+        result = run_cli(
+            "detect", f"{folder}/a.mp4?key=secret", f"{folder}/b.mp4", *files, "--json"
+        )
+        server.shutdown()
+    assert len(columns(result.stdout)) == len(TIMES) and "b.mp4: cannot be read" in result.stderr
+    assert "secret" not in result.stdout + result.stderr
