@@ -96,6 +96,21 @@ def test_a_header_that_lies_about_its_length(shared):
     assert biases.tobytes() == cfg.with_name(weights).read_bytes()[16:80]
 
 
-def test_every_published_cfg_loads(shared):
+BROKEN_AS_PUBLISHED = {
+    "cspx-p7-mish": "num=16 gives anchors 0 to 15",
+    "cspx-p7-mish_hp": "is a comma missing",
+    "darknet9000": "9k.tree: holds NUL bytes",
+    "yolo9000": "9k.tree: holds NUL bytes",
+}
+
+
+def test_every_published_cfg_loads_or_says_what_is_broken(shared):
     """scripts/check_cfgs.py also runs and trains each, which takes minutes."""
-    assert len([Network.read(cfg) for cfg in shared.glob("cfg/*/*.cfg")]) > 150
+    cfgs = list(shared.glob("cfg/*/*.cfg"))
+    assert len(cfgs) > 150
+    for cfg in cfgs:
+        if cfg.stem in BROKEN_AS_PUBLISHED:
+            with pytest.raises(darkpy.DarkpyError, match=BROKEN_AS_PUBLISHED[cfg.stem]):
+                Network.read(cfg)
+        else:
+            assert Network.read(cfg).layers

@@ -32,7 +32,7 @@ def read_lines(path: Path, limit: int, error: type[DarkpyError]) -> list[str]:
         raise error(f"{path}: {impostor}")
     text, _ = webencodings.decode(raw, "utf-8", errors="replace")
     if "\0" in text:
-        raise error(f"{path}: this is not UTF-8 text; save it as UTF-8")
+        raise error(f"{path}: holds NUL bytes, so it is damaged or not UTF-8; save it as UTF-8")
     return re.split(r"\r*\n|\r", text.removesuffix("\x1a"))
 
 
