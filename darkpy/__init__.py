@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 from darkpy.errors import DarkpyError
 
 if TYPE_CHECKING:
+    from darkpy.export.model import export_onnx
     from darkpy.model import Model, Prediction, load
     from darkpy.projects.create import init
     from darkpy.training.evaluation import evaluate
     from darkpy.training.text import generate
     from darkpy.training.trainer import train
     from darkpy.vision.detections import Detections
+    from darkpy.watching import watch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,10 +22,12 @@ __all__ = [
     "Model",
     "Prediction",
     "evaluate",
+    "export_onnx",
     "generate",
     "init",
     "load",
     "train",
+    "watch",
 ]
 
 # Imported on first use, so that detecting does not wait for the training code to load.
@@ -32,10 +36,12 @@ _HOMES = {
     "Model": "model",
     "Prediction": "model",
     "evaluate": "training.evaluation",
+    "export_onnx": "export.model",
     "generate": "training.text",
     "init": "projects.create",
     "load": "model",
     "train": "training.trainer",
+    "watch": "watching",
 }
 
 

@@ -11,6 +11,7 @@ RESIZED_SIDE = 1 << 15  # of a [resize] layer's output
 MIXED_CHANNELS = 1 << 13  # under a [normalization] across channels
 TIME_STEPS = 4096
 NETWORK_BYTES = 16 << 30  # the parameters, and every layer's output for one image
+ONNX_BYTES = 2000 << 20  # of weights; a protobuf message holds 2 GiB
 IMAGE_PIXELS = 80_000_000
 BATCH = 1 << 16
 THREADS = 256

@@ -1,5 +1,6 @@
 """A network with its weights, ready to run."""
 
+import copy
 import logging
 import os
 import re
@@ -19,7 +20,6 @@ from darkpy.formats.files import PathLike
 from darkpy.graph.ops import Array, Arrays
 from darkpy.jit.machine import usable_cores
 from darkpy.layers.heads.base import Candidates
-from darkpy.layers.heads.detection import Detection
 from darkpy.layers.network import Network
 from darkpy.layers.storage import load_arrays
 from darkpy.vision import boxes, resize, tiles
@@ -62,10 +62,15 @@ class Model:
         self.names = list(
             names or map(str, range(network.classes if network.classes < 1 << 20 else 0))
         )
-        graph = network.graph
-        self._outputs = len(graph.outputs)  # the network's extras follow them
-        graph = graph._replace(outputs=[*graph.outputs, *network.extras.values()])
-        self.engine = Inference(graph, arrays, threads)
+        self._outputs = len(network.graph.outputs)  # the network's extras follow them
+        self.engine = Inference(network.graph_with_extras, arrays, threads)
+
+    def resized(self, size: Size) -> "Model":
+        """The same model at another input size. The two share their weights."""
+        other = copy.copy(self)
+        other.network = self.network.resized(parse_size(size))
+        other.engine = self.engine.resized(other.network.graph_with_extras)
+        return other
 
     @property
     def size(self) -> tuple[int, int]:
@@ -174,22 +179,19 @@ class Model:
         )
 
     def search(
-        self, thresh: float, nms: float, letterbox: bool | None = None, hier: float | None = 0.5,
-        classes: Classes | None = None, tile: int | None = None,
+        self, thresh: float = 0.25, nms: float = 0.45, letterbox: bool | None = None,
+        hier: float | None = 0.5, classes: Classes | None = None, tile: int | None = None,
     ) -> Search:  # fmt: skip
         """The arguments of `detect`, checked."""
         network = self.network
         if not network.heads:
             raise DarkpyError(f"{network.path} has no detection head; use classify")
-        if not (0 <= thresh <= 1 and 0 <= nms <= 1):
-            raise DarkpyError(f"thresh and nms are fractions from 0 to 1, not {thresh} and {nms}")
+        check_thresholds(thresh, nms)
         if tile is not None and (tile < SMALLEST_TILE or self.engine.recurrent):
             raise DarkpyError(
                 f"tiles are {SMALLEST_TILE} pixels or more, and not for recurrent networks"
             )
-        if letterbox is None:  # pjreddie letterboxes for every head but YOLOv1's
-            older = network.lineage == "pjreddie" and not isinstance(network.heads[-1], Detection)
-            letterbox = network.letterbox or older
+        letterbox = network.letterbox if letterbox is None else letterbox
         numbers = None if classes is None else class_numbers(classes, self.names)
         return Search(thresh, nms, letterbox, hier, numbers, tile, network.heads[-1].nms_exponent)
 
@@ -251,7 +253,7 @@ class Model:
     ) -> list[Prediction]:
         network = self.network
         x = np.empty((1, *network.graph.input.shape), np.float32)
-        if letterbox is None and not (network.letterbox or network.lineage == "pjreddie"):
+        if letterbox is None and not network.letterbox:
             resize.centre_crop(x[0], pixels)
         else:
             (resize.stretch if letterbox is False else resize.letterbox)(x[0], pixels)
@@ -319,6 +321,13 @@ def load(
     `names` is a names file, a .data file or a list. `size` is (width, height), or one for both.
     """
     thread_count = choose_threads(threads, device)
+    return Model(*read_model(cfg, weights, names, size, lineage), thread_count)
+
+
+def read_model(
+    cfg: PathLike | None, weights: PathLike | None, names: Names | None, size: Size | None,
+    lineage: str | None,
+) -> tuple[Network, Arrays, list[str] | None]:  # fmt: skip
     if cfg is None or zoo.is_model(cfg):
         cfg, own_weights = zoo.model_files(cfg or zoo.BUNDLED_FOLDER)
         weights = weights or own_weights
@@ -328,7 +337,12 @@ def load(
         network = network.resized(wanted) if weights else Network(network.sections, wanted, lineage)
     weights_path = None if weights is None else Path(weights)
     class_names = find_names(network, names, weights_path)
-    return Model(network, load_arrays(network, weights_path), class_names, thread_count)
+    return network, load_arrays(network, weights_path), class_names
+
+
+def check_thresholds(thresh: float, nms: float) -> None:
+    if not (0 <= thresh <= 1 and 0 <= nms <= 1):
+        raise DarkpyError(f"thresh and nms are fractions from 0 to 1, not {thresh} and {nms}")
 
 
 def choose_threads(threads: int | None, device: str) -> int:

@@ -5,6 +5,7 @@ import importlib
 import io
 import logging
 import os
+import re
 import sys
 from typing import Any
 
@@ -25,6 +26,7 @@ COMMANDS = {
     "test": "learn",
     "summary": "inspect",
     "bench": "inspect",
+    "export": "export",
     "generate": "text",
     "weights": "weights",
     "models": "published",
@@ -32,6 +34,19 @@ COMMANDS = {
     "demo": "demo",
     "shapes": "demo",
 }
+DARKNET_COMMANDS = {
+    "detector": "darknet.detector",
+    "yolo": "darknet.detector",
+    "classifier": "darknet.others",
+    "rnn": "darknet.others",
+    "partial": "darknet.others",
+}
+DARKNET_FLAG = r"-[a-z_]{3,}|-i"
+
+
+def imported(module: str, name: str) -> click.Command:
+    command: click.Command = getattr(importlib.import_module(f"darkpy.cli.{module}"), name)
+    return command
 
 
 class Notices(logging.Handler):
@@ -44,12 +59,18 @@ class Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
-            return None
-        command: click.Command = getattr(
-            importlib.import_module(f"darkpy.cli.{COMMANDS[cmd_name]}"), cmd_name
-        )
-        return command
+        module = (COMMANDS | DARKNET_COMMANDS).get(cmd_name)
+        return imported(module, cmd_name) if module else None
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Darknet's device flags may come before its command."""
+        leading = {"-i": 2, "-nogpu": 1}.get(args[0], 0) if args else 0
+        return super().parse_args(ctx, args[leading:] + args[:leading])
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] == "detect" and any(re.fullmatch(DARKNET_FLAG, word) for word in args):
+            return args[0], imported("darknet.detector", args[0]), args[1:]
+        return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         notices = Notices()
@@ -69,7 +90,10 @@ class Commands(click.Group):
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="darkpy")
 def cli() -> None:
-    """Run and train Darknet models. Files are told apart by kind, so their order is free."""
+    """Run and train Darknet models. Files are told apart by kind, so their order is free.
+
+    Darknet's own command lines work too: detector, classifier, yolo, rnn and partial.
+    """
 
 
 def main() -> None:

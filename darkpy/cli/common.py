@@ -20,7 +20,7 @@ KINDS = {
 }
 
 
-def _stacked(*options: Decorator) -> Decorator:
+def stacked(*options: Decorator) -> Decorator:
     def apply(command: Callable[..., None]) -> Callable[..., None]:
         for option in reversed(options):
             command = option(command)
@@ -34,7 +34,7 @@ lineage_option = click.option(
     type=click.Choice(["alexeyab", "pjreddie"]),
     help="Whose conventions to follow [default: alexeyab].",
 )
-engine_options = _stacked(
+engine_options = stacked(
     click.option("--threads", type=int, help="Threads to use [default: the available cores]."),
     click.option("--device", default="auto", help="auto or cpu."),
     lineage_option,
@@ -47,7 +47,7 @@ model_option = click.option(
 )
 size_option = click.option("--size", metavar="WxH", help="Input size, instead of the cfg's.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-image_options = _stacked(
+image_options = stacked(
     click.option(
         "--letterbox/--stretch",
         default=None,

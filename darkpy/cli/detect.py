@@ -1,6 +1,5 @@
 """`darkpy detect`."""
 
-import contextlib
 import itertools
 import logging
 from collections import Counter
@@ -16,7 +15,6 @@ from darkpy.formats.files import Names
 from darkpy.formats.labels import save_labels
 from darkpy.model import Model, Search
 from darkpy.vision import feeds
-from darkpy.vision.detections import Detections
 from darkpy.vision.images import read_image
 from darkpy.zoo import BUNDLED_FOLDER
 
@@ -64,29 +62,17 @@ class Job(NamedTuple):
         return {}, [title, *rows]
 
     def video(self, source: str, out: Path | None) -> None:
-        from darkpy.vision import drawing
-        from darkpy.vision.video import Frame, Video
+        from darkpy.watching import watch
 
-        def work(frame: Frame, threads: int) -> tuple[Frame, Detections, Any]:
-            pixels = frame.pixels()
-            found = self.model.detect_one(self.model.read(pixels), self.search, threads)
-            return frame, found, out and Video.prepare(drawing.draw(pixels, found, self.font))
-
-        self.model.reset()
-        with contextlib.closing(Video(source, out)) as video:
-            if feeds.is_live(source):  # one at a time, so that no frame waits for later ones
-                results = (work(frame, self.model.threads) for frame in video.frames())
-            else:
-                results = self.model.each(work, video.frames())  # type: ignore[assignment]
-            for frame, found, picture in results:
-                if picture:
-                    video.write(frame, picture)
-                fields = {"seconds": round(frame.seconds, 6), "objects": found.to_objects()}
-                seen = ", ".join(f"{count} {name}" for name, count in Counter(found.names).items())
-                line = f"{video.name} frame {frame.number}: {seen or 'nothing'}"
-                self.printer.show(frame.number, video.name, (fields, [line]))
+        name = feeds.public_name(source)
+        for number, seconds, found in watch(self.model, source, out, self.font, self.search):
+            fields = {"seconds": round(seconds, 6), "objects": found.to_objects()}
+            seen = ", ".join(f"{count} {name}" for name, count in Counter(found.names).items())
+            self.printer.show(
+                number, name, (fields, [f"{name} frame {number}: {seen or 'nothing'}"])
+            )
         if out:
-            log.warning("%s is drawn in %s", video.name, out)
+            log.warning("%s is drawn in %s", name, out)
 
 
 @click.command(short_help="Find objects in images, videos and streams.")

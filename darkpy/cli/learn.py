@@ -16,6 +16,7 @@ from darkpy.training import evaluation, trainer
 from darkpy.training.history import METRIC_NAMES
 from darkpy.training.metrics import METRICS
 from darkpy.training.run import Progress, Result
+from darkpy.training.team import current
 
 ESTIMATE_SECONDS = 3  # of training, from which the whole run's time is first told
 LOG_SECONDS = 10  # between progress lines when stderr is not a terminal
@@ -57,6 +58,8 @@ class Display:
 
 
 def train_with_display(**options: Any) -> Result:
+    if not current().leads:
+        return trainer.train(**options)
     display = Display()
     with display.bar:
         result = trainer.train(**options, report=display.show)
@@ -128,6 +131,8 @@ def test(arguments: tuple[str, ...], named: str | None, as_json: bool, **options
         **options,
         track=track,
     )
+    if not current().leads:
+        return
     if as_json:
         print(json.dumps(scores))
     elif "nats" in scores:

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from darkpy.cli import common
-from darkpy.model import load
+from darkpy.model import Model, load
 from darkpy.training import text
 
 
@@ -23,6 +23,10 @@ def generate(
 ) -> None:  # fmt: skip
     """Print the prompt, and what a model trained by `darkpy train CFG TEXT.txt` makes of it."""
     model = load(**common.sort_files(arguments, "cfg weights"), **engine)
+    print_generated(model, prompt, length, temperature, seed)
+
+
+def print_generated(model: Model, prompt: str, length: int, temperature: float, seed: int) -> None:
     written = text.generate(model, prompt, length, temperature, seed)
     for piece in codecs.iterdecode(written, "utf-8", "replace"):
         print(common.printable(prompt + piece, keep="\t"), end="", flush=True)

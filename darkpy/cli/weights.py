@@ -67,7 +67,7 @@ def info(arguments: tuple[str, ...], lineage: str | None) -> None:
     header = read_header(files["weights"])
     version = "from 2015" if header.from_2015 else ".".join(map(str, header.version))
     length = header.lengths[0]
-    seen = int.from_bytes(header.counter[: length - 12], "little")
+    seen = header.seen
     print(f"Version {version}, {(header.size - length) // 4:,} values, trained on {seen:,} images")
     if files["cfg"]:
         network = Network.read(files["cfg"], None, lineage)

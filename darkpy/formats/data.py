@@ -12,10 +12,11 @@ from darkpy.formats.files import read_lines, require_legible
 
 
 class DataFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, lines: list[str] | None = None) -> None:
+        """With `lines`, `path` only names them."""
         self.path = path
         self.options: dict[str, Option] = {}
-        for number, raw in enumerate(read_lines(path, limits.CFG_BYTES, DataError), 1):
+        for number, raw in enumerate(lines or read_lines(path, limits.CFG_BYTES, DataError), 1):
             line = re.sub(r"^\s*[#;].*|\s#(\s.*|$)", "", raw).strip()  # a path may hold a #
             key, equals, value = (part.strip() for part in line.partition("="))
             require_legible(path, number, line)
@@ -25,6 +26,9 @@ class DataFile:
                 log.warning("%s:%d: duplicate key %s; keeping the first", path, number, key)
             elif value:
                 self.options[key.lower()] = Option(value, number)
+
+    def text(self, key: str, default: str) -> str:
+        return self.options[key].value if key in self.options else default
 
     def integer(self, key: str) -> int | None:
         if key not in self.options:
@@ -60,7 +64,7 @@ class DataFile:
 
     def backup(self) -> Path:
         """Where checkpoints go. A relative folder that exists nowhere yet is in the working one."""
-        value = _spellings(self.options.get("backup", Option("backup", 0)).value)[0]
+        value = _spellings(self.text("backup", "backup"))[0]
         beside = self.path.parent / value
         return beside if os.path.isdir(beside) and not os.path.isdir(value) else Path(value)
 

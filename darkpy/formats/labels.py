@@ -68,21 +68,24 @@ def read_labels(path: Path, classes: int, faults: list[str], boxless: bool = Fal
     return Labels(np.array(rows, np.float32).reshape(-1, 5), empty)
 
 
-def format_labels(boxes: NDArray[np.float32]) -> str:
-    return "".join("{:.0f} {:.7f} {:.7f} {:.7f} {:.7f}\n".format(row[4], *row[:4]) for row in boxes)
+def format_labels(boxes: NDArray[np.float32], decimals: int = 7) -> str:
+    line = "{4:.0f} " + " ".join(f"{{{column}:.{decimals}f}}" for column in range(4)) + "\n"
+    return "".join(line.format(*row) for row in boxes)
 
 
-def save_labels(image: Path, boxes: NDArray[np.float32], overwrite: bool) -> bool:
+def save_labels(
+    image: Path, boxes: NDArray[np.float32], overwrite: bool, decimals: int = 7
+) -> bool:
     """Beside the image, or over its label file. Returns False if that one was left alone."""
     existing = find_label(image)
     path = existing or image.with_suffix(".txt")
     if existing and overwrite:
         with replacing(path) as file:
-            file.write(format_labels(boxes).encode())
+            file.write(format_labels(boxes, decimals).encode())
         return True
     try:
         with path.open("xb") as file:
-            file.write(format_labels(boxes).encode())
+            file.write(format_labels(boxes, decimals).encode())
     except FileExistsError:
         return False
     except OSError as problem:

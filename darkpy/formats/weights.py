@@ -39,6 +39,11 @@ class Header(NamedTuple):
         """Some files that claim the 64-bit counter have the short one; only their size tells."""
         return (16,) if self.from_2015 or 10 * self.version[0] + self.version[1] < 2 else (20, 16)
 
+    @property
+    def seen(self) -> int:
+        """Right for a short counter in a long header too, unless 2**32 images were seen."""
+        return int.from_bytes(self.counter[:4], "little")
+
     def fits(self, entries: list[Entry]) -> bool:
         return self.size - sum(4 * math.prod(entry.shape) for entry in entries) in self.lengths
 

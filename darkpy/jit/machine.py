@@ -7,11 +7,16 @@ import os
 from pathlib import Path
 
 
+def allowed_cores() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
 @functools.cache
 def usable_cores() -> int:
     """The cores in the affinity mask, less whatever a container's quota withholds."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cores = cores or 1
+    cores = len(allowed_cores())
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup 2, 1
         with contextlib.suppress(OSError, ValueError):
             text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files)

@@ -136,7 +136,7 @@ class Builder:
 
     def constant(self, role: str, values: ArrayLike) -> Parameter:
         array = np.asarray(values, np.float32)
-        parameter = self.parameter(role, *array.shape, block=str(len(self.nodes)))
+        parameter = self.parameter(role, *array.shape, block=str(len(self.constants)))
         self.constants[parameter] = array
         return parameter
 

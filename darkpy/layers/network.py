@@ -120,7 +120,6 @@ class Network:
         net = Builder(shape, declared, lineage == "pjreddie", self.time_steps)
         self.options.asked.update(TRAINING_KEYS.split())
         net.refuse_training(self.options, *UNTRAINABLE_KEYS.split())
-        self.letterbox = self.options.flag("letter_box")
         self.rates: dict[Parameter, Rate] = {}  # of what is trained
         for section in sections[1:]:
             self._add_layer(section, net)
@@ -132,6 +131,9 @@ class Network:
         self.parameters = list(dict.fromkeys(entry.parameter for entry in self.stored))
         self._find_outputs(net)
         self._require_size()
+        # pjreddie letterboxes for everything but YOLOv1.
+        older = lineage == "pjreddie" and all(layer.kind != "detection" for layer in self.layers)
+        self.letterbox = self.options.flag("letter_box") or older
 
     @staticmethod
     def read(
@@ -154,6 +156,10 @@ class Network:
     @property
     def size(self) -> tuple[int, int]:
         return self.graph.input.shape.width, self.graph.input.shape.height
+
+    @property
+    def graph_with_extras(self) -> Graph:
+        return self.graph._replace(outputs=[*self.graph.outputs, *self.extras.values()])
 
     @property
     def classes(self) -> int:

@@ -31,7 +31,7 @@ def with_classes(network: Network, classes: int) -> Network:
             raise layer.section.error(None, "no layer before this one sets the number of classes")
         size, head = classes, layer.head
         if isinstance(head, Detection):
-            size = head.side**2 * (classes + 5 * head.boxes)
+            size = head.side**2 * (classes + 5 * head.num)
         elif isinstance(head, DetectionHead):
             size = layer.output.shape.channels // head.slot_size * (head.box_values + 1 + classes)
         changes[feeder.section][SIZE_KEYS[feeder.kind]] = size

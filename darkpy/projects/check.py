@@ -132,7 +132,7 @@ def _draw_samples(path: Path, network: Network, dataset: Dataset, names: list[st
     network = copy.copy(network)
     network.crop = None
     with contextlib.closing(Loader(dataset, settings, 0, usable_cores())) as loader:
-        batch = loader.get(0, network, network)
+        batch = loader.get(0, network)
     pictures = []
     for image, truth in zip(batch.images[:SHEET_SAMPLES], batch.truths, strict=False):
         rows = truth if network.heads else np.array([[0.5, 0.5, 1, 1, truth.argmax()]], np.float32)

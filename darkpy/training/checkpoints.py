@@ -3,6 +3,8 @@
 import itertools
 import json
 import logging
+import math
+import re
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -55,13 +57,22 @@ class RunFiles:
         self.state = folder / f"{stem}_last.state"
         self.table, self.chart = folder / f"{stem}_log.csv", folder / f"{stem}_chart.png"
 
-    def prepare(self, fresh: bool) -> None:
-        """Make sure the folder can be written; for a fresh run, move an earlier one aside."""
+    def numbered(self, iteration: int) -> Path:
+        return self.folder / f"{self.stem}_{iteration}.weights"
+
+    def prepare(self, fresh: bool, numbered_after: float = math.inf) -> None:
+        """Make sure the folder can be written; for a fresh run, move an earlier one aside.
+
+        Of its numbered checkpoints, only those that this run could overwrite are moved.
+        """
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.folder).close()
             own = self.state, self.last, self.best, self.final, self.table, self.chart
             earlier = [path for path in own if path.exists()]
+            for path in self.folder.iterdir():
+                match = re.fullmatch(re.escape(self.stem) + r"_(\d+)\.weights", path.name)
+                earlier += [path] if match and int(match[1]) > numbered_after else []
             if fresh and earlier:
                 names = (self.folder / f"{self.stem}_run{number}" for number in itertools.count(1))
                 aside = next(name for name in names if not name.exists())

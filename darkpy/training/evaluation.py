@@ -13,6 +13,7 @@ from darkpy.formats.files import PathLike, make_folder, write_csv
 from darkpy.model import Model, Search, Size, load
 from darkpy.training import metrics, results, text
 from darkpy.training.datasets import Dataset, read_datasets
+from darkpy.training.team import Team, current
 from darkpy.vision.detections import Detections
 
 SCORE_THRESHOLD, NMS_THRESHOLD = 0.005, 0.45  # Darknet's, for mAP
@@ -43,26 +44,33 @@ def evaluate(
         raise DarkpyError(
             f"darkpy has no metric {metric!r}; choose from {', '.join(metrics.METRICS)}"
         )
-    if text.is_text(Path(data)):
-        model = load(cfg, weights, None, size, threads, device, lineage)
-        return text.score(model, text.read_text(Path(data), model.network)[1])
-    data_file, folder = DataFile(Path(data)), None if out is None else Path(out)
-    model = load(cfg, weights, data_file, size, threads, device, lineage)
-    (dataset,) = read_datasets(data_file, model.network, [split])
-    if folder:
-        make_folder(folder)
-    if model.network.heads:
-        return score_detector(model, dataset, metric, letterbox, track, folder)
-    top = top or data_file.integer("top") or 5
-    return score_classifier(model, dataset, top, letterbox, track, folder)
+    team = current()
+    with team.together(list(map(str, (cfg, data, weights, metric, letterbox, size, top, split)))):
+        engine = size, team.threads(threads), device, lineage
+        if text.is_text(Path(data)):
+            model = load(cfg, weights, None, *engine)
+            return text.score(model, text.read_text(Path(data), model.network)[1])
+        data_file, folder = DataFile(Path(data)), Path(out) if out and team.leads else None
+        model = load(cfg, weights, data_file, *engine)
+        (dataset,) = read_datasets(data_file, model.network, [split])
+        if folder:
+            make_folder(folder)
+        if model.network.heads:
+            return score_detector(model, dataset, metric, letterbox, track, folder)
+        top = top or data_file.integer("top") or 5
+        return score_classifier(model, dataset, top, letterbox, track, folder)
 
 
 def _results(
     model: Model, dataset: Dataset, work: Callable[[Path, int], Any], track: Tracker | None
 ) -> list[Any]:
+    """Each rank takes a run of the images, unless the network needs to see them in turn."""
+    team, count = Team() if model.engine.recurrent else current(), len(dataset.images)
+    images = dataset.images[count * team.rank // team.size : count * (team.rank + 1) // team.size]
     model.reset()
-    done = model.each(work, dataset.images)
-    return list(track(done, len(dataset.images)) if track else done)
+    done = model.each(work, images)
+    own = list(track(done, len(images)) if track and team.leads else done)
+    return [result for part in team.gather(own) for result in part]
 
 
 def detect_all(

@@ -40,7 +40,7 @@ class Loader:
         self.dataset, self.settings, self.seed, self.threads = dataset, settings, seed, threads
         self._pool = ThreadPoolExecutor(threads, "darkpy-loader")
         self._ahead: MiniBatch | None = None
-        self._memory: dict[int, Array] = {}  # for the mini-batch in use and the one being made
+        self._memory = [np.empty(0, np.float32)] * 2  # for the mini-batch being made, and in use
         self._decoded: dict[int, Pixels] = {}
         self._decoded_bytes = 0
         self._order = functools.lru_cache(4)(
@@ -51,25 +51,26 @@ class Loader:
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def get(self, number: int, network: Network, following: Network) -> MiniBatch:
-        """Valid until the next call. `following` is the network that will take the next one."""
+    def get(
+        self, number: int, network: Network, then: tuple[int, Network] | None = None
+    ) -> MiniBatch:
+        """Valid until the next call. `then` says what that call will ask for."""
         batch = self._ahead
         if batch is not None:
             for job in batch.jobs:
                 job.result()
         if batch is None or (batch.number, batch.network.size) != (number, network.size):
             self._ahead = self._start(number, network)
-            return self.get(number, network, following)
-        self._ahead = self._start(number + 1, following)
+            return self.get(number, network, then)
+        self._ahead = self._start(*then) if then else None
         return batch
 
     def _start(self, number: int, network: Network) -> MiniBatch:
         shape = self.settings.mini_batch, *network.graph.input.shape
-        if len(self._memory.get(number % 2, ())) < math.prod(shape):
-            self._memory[number % 2] = allocate(math.prod(shape))
-        batch = MiniBatch(
-            number, network, self._memory[number % 2][: math.prod(shape)].reshape(shape)
-        )
+        self._memory.reverse()
+        if len(self._memory[0]) < math.prod(shape):
+            self._memory[0] = allocate(math.prod(shape))
+        batch = MiniBatch(number, network, self._memory[0][: math.prod(shape)].reshape(shape))
         # Small images cost mostly Python's time, which a second thread would only contend for.
         parts = min(shape[0], self.threads if math.prod(shape[1:]) > 20_000 else 1)
         batch.jobs = [

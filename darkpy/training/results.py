@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +18,37 @@ COCO_CATEGORIES = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71
 COCO_FIGURES = "map", "map50", "map75", "map_small", "map_medium", "map_large"
 
 
-def write_voc(folder: Path, images: list[Path], found: list[Detections], stem: str = "") -> None:
-    """A file for each class. VOC counts pixels from 1."""
+def write_voc(
+    folder: Path, images: list[Path], found: list[Detections], stem: str = "", origin: int = 1
+) -> None:
+    """A file for each class. VOC counts pixels from 1.
+
+    As in Darknet, an image's id is its name up to the first dot; unless those repeat.
+    """
+    ids = [image.name.partition(".")[0] for image in images]
+    ids = ids if len(set(ids)) == len(set(images)) else [image.stem for image in images]
     lines: list[list[str]] = [[] for _ in found[0].class_names]
-    for image, detections in zip(images, found, strict=True):
-        boxes = (detections.xyxy + 1).clip(1, detections.image_size * 2).tolist()
-        for box, score, number in zip(
-            boxes, detections.confidence, detections.class_id, strict=True
-        ):
-            lines[number].append(
-                f"{image.stem} " + " ".join(f"{x:f}" for x in (score, *box)) + "\n"
-            )
+    for image_id, detections in zip(ids, found, strict=True):
+        for number, figures in _scored_corners(detections, origin):
+            lines[number].append(f"{image_id} {figures}\n")
     names = Names()
     for name, rows in zip(found[0].class_names, lines, strict=True):
         with replacing(folder / f"{names.new((stem or 'comp4_det_test_') + name)}.txt") as file:
             file.write("".join(rows).encode(errors="replace"))
+
+
+def write_imagenet(folder: Path, images: list[Path], found: list[Detections], stem: str) -> None:
+    with replacing(folder / f"{Names().new(stem or 'imagenet-detection')}.txt") as file:
+        for image_id, detections in enumerate(found, 1):
+            for number, figures in _scored_corners(detections, 0):
+                file.write(f"{image_id} {number + 1} {figures}\n".encode())
+
+
+def _scored_corners(found: Detections, origin: int) -> Iterator[tuple[int, str]]:
+    boxes = (found.xyxy + origin).clip(origin, found.image_size * 2)
+    rows = np.column_stack([found.confidence, boxes]).tolist()
+    texts = ("{:f} {:f} {:f} {:f} {:f}".format(*row) for row in rows)
+    return zip(found.class_id.tolist(), texts, strict=True)
 
 
 def write_coco(folder: Path, images: list[Path], found: list[Detections], stem: str = "") -> None:

@@ -1,12 +1,10 @@
 """The training loop."""
 
-import contextlib
+import itertools
 import logging
 import math
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,8 +19,10 @@ from darkpy.model import Model
 from darkpy.training import tasks
 from darkpy.training.checkpoints import RunFiles, State
 from darkpy.training.history import History
+from darkpy.training.interrupts import deferred_interrupts
 from darkpy.training.schedule import Schedule, Sizes, rolling_rate, stream
 from darkpy.training.settings import Settings
+from darkpy.training.team import Team
 
 SAVE_ITERATIONS, SAVE_SECONDS = 100, 120  # a checkpoint is written after whichever comes first
 CHART_SECONDS = 30
@@ -40,11 +40,13 @@ class Progress(NamedTuple):
     rate: float
     images: int
     score: tuple[str, float] | None  # (the task's metric, value), if the run has just validated
+    batch_loss: float  # of this iteration alone
+    epochs: float
 
 
 class Result(NamedTuple):
     last: Path
-    best: Path
+    best: Path  # not written by a run that never validates
     final: Path
     iterations: int
     best_score: float  # mAP@0.5, top-1 accuracy, or nats for each character
@@ -74,7 +76,9 @@ class Run:
         files: RunFiles,
         task: tasks.Task,
         threads: int,
+        team: Team,
     ) -> None:
+        self.team = team
         self.network, self.settings, self.files, self.threads = network, settings, files, threads
         self.position, self.task = state.position, task
         self.schedule = Schedule(network.options, state.position.seed)
@@ -91,7 +95,7 @@ class Run:
         if state.moments:
             self.engine.restore_moments(state.moments)
         self._plan(self._network_at(self.position.iteration))
-        # As in Darknet: every four epochs, but no more often than every 100 iterations.
+        # As in Darknet, no more often than every 100 iterations.
         self.validation_period = max(100, task.period // settings.batch)
 
     def _plan(self, network: Network) -> None:
@@ -99,81 +103,78 @@ class Run:
         shape = self.settings.mini_batch, network.time_steps
         self.engine.resize(network.graph, *shape, self.position.iteration + 1)
 
-    def finish(self, report: Callable[[Progress], None]) -> Result:
-        files, start = self.files, self.position
-        self.history = History(files.table, files.chart, self.task.metric, start.iteration)
-        if not start.iteration:  # also shows at once whether the disk has room
-            files.save_state(State(start, self.engine.arrays(), self.engine.moments()))
+    def finish(self, report: Callable[[Progress], None], keep_every: int = 0) -> Result:
+        files, start, team = self.files, self.position, self.team
+        if team.leads:
+            self.history = History(files.table, files.chart, self.task.metric, start.iteration)
+            if not files.state.exists():  # also shows at once whether the disk has room
+                self._save(with_weights=start.iteration > 0)
         began, saved_at, drawn_at = time.monotonic() - start.elapsed, start, start
-        with _deferred_interrupts() as interrupted:
+        with deferred_interrupts() as interrupted:
             while True:
-                progress = self._advance(began, validating=not interrupted.is_set())
+                rate, loss = self._iterate(team.share(lambda: time.monotonic() - began))
+                clocks, flags = zip(
+                    *team.gather((time.monotonic() - began, interrupted.is_set())), strict=True
+                )
+                progress = self._review(rate, loss, clocks[0], validating=not any(flags))
                 now = self.position
-                closing = now.ended or interrupted.is_set()
+                closing = now.ended or any(flags)
+                if keep_every and now.iteration % keep_every == 0:
+                    self._save_weights(files.numbered(now.iteration))
                 if now.ended:
-                    self._save_weights(files.final, self._finite_arrays())
+                    self._save_weights(files.final)
                 late = now.elapsed - saved_at.elapsed > SAVE_SECONDS
                 if closing or late or progress.score or now.iteration % SAVE_ITERATIONS == 0:
                     self._save()
                     saved_at = now
-                    if closing or now.elapsed - drawn_at.elapsed > CHART_SECONDS:
+                    if team.leads and (closing or now.elapsed - drawn_at.elapsed > CHART_SECONDS):
                         self.history.draw()
                         drawn_at = now
-                report(progress)
-                if now.ended:
-                    if progress.spent < 1:
-                        log.warning("Stopped early: no better score in %d validations", now.stale)
-                    return Result(files.last, files.best, files.final, now.iteration, now.best or 0)
+                if team.leads:
+                    report(progress)
                 if closing:
-                    message = "Stopped at iteration %d and saved %s; --resume goes on"
-                    log.warning(message, now.iteration, files.last)
-                    raise KeyboardInterrupt
+                    return self._close(progress)
 
-    def _advance(self, began: float, validating: bool) -> Progress:
-        """One iteration, and a validation if it is due."""
-        rate = self._iterate(time.monotonic() - began)
-        now = self.position = self.position._replace(elapsed=time.monotonic() - began)
-        spent, loss = now.budget.spent(now.iteration, now.elapsed), now.loss or 0
+    def _close(self, progress: Progress) -> Result:
+        now, files = self.position, self.files
+        if not now.ended:
+            message = "Stopped at iteration %d and saved %s; --resume goes on"
+            log.warning(message, now.iteration, files.last)
+        elif progress.spent < 1:
+            log.warning("Stopped early: no better score in %d validations", now.stale)
+        self.team.gather(None)  # no rank leaves before the files are written
+        if not now.ended:
+            raise KeyboardInterrupt
+        return Result(files.last, files.best, files.final, now.iteration, now.best or 0)
+
+    def _review(self, rate: float, loss: float, elapsed: float, validating: bool) -> Progress:
+        """Records an iteration, and validates if that is due."""
+        now = self.position = self.position._replace(elapsed=elapsed)
+        spent, average = now.budget.spent(now.iteration, elapsed), now.loss or 0
         due = spent >= 1 or (validating and now.iteration % self.validation_period == 0)
-        score = self._validate() if due else None
-        self.history.add(now.iteration, now.elapsed, loss, rate, score[1] if score else None)
+        score = self._validate() if due and self.task.period else None
+        if self.team.leads:
+            self.history.add(now.iteration, elapsed, average, rate, score[1] if score else None)
         images = now.iteration * self.settings.batch
-        return Progress(now.iteration, spent, now.elapsed, loss, rate, images, score)
+        epochs = images / self.task.samples
+        return Progress(now.iteration, spent, elapsed, average, rate, images, score, loss, epochs)
 
-    def _iterate(self, elapsed: float) -> float:
-        """One update. Returns its learning rate."""
-        seed, budget, done, _, average, *_ = self.position
-        subdivisions, cost = self.settings.subdivisions, 0.0
-        network = self._network_at(done)
+    def _iterate(self, elapsed: float) -> tuple[float, float]:
+        """One update. Returns its learning rate and its loss."""
+        _, budget, done, _, average, *_ = self.position
+        network, subdivisions = self._network_at(done), self.settings.subdivisions
         if network is not self.planned or self.engine.trained != self.engine.trained_at(done + 1):
             self._plan(network)
         spent = budget.spent(done + 1, elapsed)
-        for number in range(done * subdivisions, (done + 1) * subdivisions):
-            try:
-                batch = self.task.loader.get(
-                    number, network, self._network_at((number + 1) // subdivisions)
-                )
-            except (ImageError, LimitError) as problem:
-                if not done:
-                    raise
-                self._save()
-                raise TrainingError(
-                    f"{problem}. Mend or unlist it, then go on with --resume"
-                ) from None
-            self.engine.crop_draws[:] = batch.crop_draws
-            seen = (number + 1) * self.settings.mini_batch
-            masks = int(stream(seed, "dropout", number).integers(2**63))
-            cost += learn(
-                self.engine,
-                network,
-                batch.images,
-                batch.truths,
-                seen,
-                masks,
-                rolling_rate(number),
-                True,
-                spent,
-            )
+        # Each rank takes a run of the iteration's mini-batches.
+        count, end = subdivisions // self.team.size, (done + 1) * subdivisions
+        first = end - subdivisions + self.team.rank * count
+        numbers = [*range(first, first + count), first + subdivisions]
+        if not self.team.leads:
+            self.engine.set_rolling_statistics(0)
+        cost = sum(self._learn(*pair, spent) for pair in itertools.pairwise(numbers))
+        if self.team.size > 1:
+            cost = self._combine(cost, range(first + count, end))
         loss = cost / self.settings.batch
         if not math.isfinite(loss):
             raise self._diverged(f"the loss became {loss}")
@@ -181,7 +182,35 @@ class Run:
         self.engine.update(rate, done + 1)
         average = loss if average is None else 0.9 * average + 0.1 * loss
         self.position = self.position._replace(iteration=done + 1, loss=average)
-        return rate
+        return rate, loss
+
+    def _learn(self, number: int, following: int, spent: float) -> float:
+        then = following, self._network_at(following // self.settings.subdivisions)
+        try:
+            batch = self.task.loader.get(number, self.planned, then)
+        except (ImageError, LimitError) as problem:
+            if not self.position.iteration:
+                raise
+            self._save()
+            raise TrainingError(f"{problem}. Mend or unlist it, then go on with --resume") from None
+        self.engine.crop_draws[:] = batch.crop_draws
+        seen = (number + 1) * self.settings.mini_batch
+        masks = int(stream(self.position.seed, "dropout", number).integers(2**63))
+        forward = masks, rolling_rate(number), self.team.leads, spent
+        return learn(self.engine, self.planned, batch.images, batch.truths, seen, *forward)
+
+    def _combine(self, cost: float, later: range) -> float:
+        """Leaves every rank as one process would be after all the mini-batches.
+
+        Rolling statistics are a decaying sum, so each rank's part decays by the `later` ones.
+        """
+        decay = math.prod(1 - rolling_rate(number) for number in later)
+        parts = self.engine.rolling_statistics() * decay**self.engine.rolling_moves
+        totals = np.append(parts, np.float32(cost))
+        self.team.sum(totals)
+        self.team.sum(self.engine.pending_deltas())
+        self.engine.set_rolling_statistics(totals[:-1])
+        return float(totals[-1])
 
     def _network_at(self, done: int) -> Network:
         budget = self.position.budget
@@ -209,18 +238,22 @@ class Run:
         better = self.task.beats(value, before.best) and value != before.best
         self.position = before._replace(stale=0 if better or not value else before.stale + 1)
         if self.task.beats(value, before.best):
-            self._save_weights(self.files.best, self._finite_arrays())
+            self._save_weights(self.files.best)
             self.position = self.position._replace(best=value)
         return self.task.metric, value
 
-    def _save(self) -> None:
-        arrays = self._finite_arrays(averaged=False)
-        self.history.flush()
-        self.files.save_state(State(self.position, arrays, self.engine.moments()))
-        self._save_weights(self.files.last, self._finite_arrays())
+    def _save(self, with_weights: bool = True) -> None:
+        if self.team.leads:
+            arrays = self._finite_arrays(averaged=False)
+            self.history.flush()
+            self.files.save_state(State(self.position, arrays, self.engine.moments()))
+        if with_weights:
+            self._save_weights(self.files.last)
 
-    def _save_weights(self, path: Path, arrays: Arrays) -> None:
-        save_arrays(self.network, path, arrays, self.position.iteration * self.settings.batch)
+    def _save_weights(self, path: Path) -> None:
+        if self.team.leads:
+            seen = self.position.iteration * self.settings.batch
+            save_arrays(self.network, path, self._finite_arrays(), seen)
 
     def _finite_arrays(self, averaged: bool = True) -> Arrays:
         arrays = self.engine.arrays(averaged)
@@ -238,28 +271,3 @@ class Run:
             f"training diverged: {symptom} after iteration {self.position.iteration}; {kept}. "
             f"Lower learning_rate or raise burn_in in {self.network.path}"
         )
-
-
-@contextlib.contextmanager
-def _deferred_interrupts() -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM only sets the event; a second acts at once."""
-    event = threading.Event()
-    main = threading.current_thread() is threading.main_thread()
-    before = {
-        number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if main
-    }
-
-    def restore() -> None:
-        for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)
-
-    def defer(*_: object) -> None:
-        event.set()
-        restore()
-
-    for number in before:
-        signal.signal(number, defer)
-    try:
-        yield event
-    finally:
-        restore()

@@ -1,11 +1,14 @@
 """The training keys of a cfg's [net] section."""
 
 import logging
+from collections.abc import Callable
 from typing import NamedTuple
 
 from darkpy import limits
 from darkpy.backends.cpu.training import Optimiser
 from darkpy.layers.network import Network
+from darkpy.model import Model
+from darkpy.training.datasets import Dataset
 
 MIXUP = (), ("mixup",), ("cutmix",), ("mosaic",), ("cutmix", "mosaic")  # by `mixup=`
 
@@ -41,7 +44,16 @@ class Settings(NamedTuple):
         return self.mini_batch * self.subdivisions
 
 
-def read_settings(network: Network, freeze: int | None = None) -> Settings:
+class Habits(NamedTuple):
+    """What Darknet's own command lines do differently."""
+
+    continues: bool = False  # from the iteration that the weights' header records
+    keep_every: int = 0  # iterations from one numbered checkpoint to the next
+    validation_epochs: int = 4  # 0 for never
+    score: Callable[[Model, Dataset], float] | None = None
+
+
+def read_settings(network: Network, freeze: int | None = None, ranks: int = 1) -> Settings:
     """Raises for a network that darkpy cannot train as its cfg asks."""
     net = network.options
     if network.untrainable:
@@ -67,6 +79,13 @@ def read_settings(network: Network, freeze: int | None = None) -> Settings:
             )
     batch = net.integer("batch", 1, 1, limits.BATCH)
     subdivisions = net.integer("subdivisions", 1, 1, batch)
+    if subdivisions % ranks:
+        batch -= batch % subdivisions
+        more = [n for n in range(0, batch + 1, ranks) if n > subdivisions and batch % n == 0]
+        if not more:
+            raise net.error("batch", f"must be a multiple of the {ranks} ranks")
+        subdivisions = more[0]
+        log.warning("Using subdivisions=%d, so that %d ranks have equal shares", more[0], ranks)
     mini_batch = batch // subdivisions * network.time_steps
     adam = None
     if net.flag("adam"):

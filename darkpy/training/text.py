@@ -26,14 +26,18 @@ def is_text(path: Path) -> bool:
     return path.suffix.lower() == ".txt"
 
 
-def alphabet_size(network: Network) -> int:
+def reads_bytes(network: Network) -> bool:
     shape = network.graph.input.shape
-    if network.heads or not shape.channels == shape.size == network.classes <= 256:
+    return not network.heads and shape.channels == shape.size == network.classes <= 256
+
+
+def alphabet_size(network: Network) -> int:
+    if not reads_bytes(network):
         raise DarkpyError(
             f"{network.path} is not a character model, which has inputs=256 or fewer and as many "
             "outputs; a network for images takes a .data file"
         )
-    return shape.channels
+    return network.classes
 
 
 def encode(text: str, source: Path | str, network: Network) -> Bytes:
@@ -69,7 +73,7 @@ class TextLoader:
     def __init__(self, text: Bytes, mini_batch: int, seed: int) -> None:
         self.text, self.mini_batch, self.seed = text, mini_batch, seed
 
-    def get(self, number: int, network: Network, following: Network) -> MiniBatch:
+    def get(self, number: int, network: Network, then: object = None) -> MiniBatch:
         steps, sequences = network.time_steps, self.mini_batch // network.time_steps
         starts = stream(self.seed, "text", number).integers(len(self.text) - steps, size=sequences)
         encoded = one_hot(self.text[np.add.outer(np.arange(steps + 1), starts)], network.classes)

@@ -13,8 +13,8 @@ Boxes = NDArray[Any]  # [n, 4]
 
 def to_corners(boxes: Boxes) -> Boxes:
     """From centre and size to left, top, right, bottom."""
-    half = boxes[:, 2:4] / 2
-    return np.concatenate([boxes[:, :2] - half, boxes[:, :2] + half], axis=1)
+    centres, half = boxes[..., :2], boxes[..., 2:4] / 2
+    return np.concatenate([centres - half, centres + half], axis=-1)
 
 
 def to_centres(corners: Boxes) -> Boxes:

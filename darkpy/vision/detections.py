@@ -147,10 +147,10 @@ class Detections:
     def to_json(self) -> str:
         return json.dumps(self.to_objects())
 
-    def to_labels(self) -> NDArray[np.float32]:
-        """[boxes, (centre, size, class)]: clipped to the image, each with its best class alone."""
+    def to_labels(self, clipped: bool = True) -> NDArray[np.float32]:
+        """[boxes, (centre, size, class)]: each box with its best class alone."""
         best = self[np.sort(np.unique(self.relative, axis=0, return_index=True)[1])]
-        boxes = to_centres(to_corners(best.relative).clip(0, 1))
+        boxes = to_centres(to_corners(best.relative).clip(0, 1)) if clipped else best.relative
         return np.column_stack([boxes, best.class_id]).astype(np.float32)[(boxes[:, 2:] > 0).all(1)]
 
     def to_supervision(self) -> Any:

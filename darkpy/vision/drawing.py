@@ -4,6 +4,7 @@ import colorsys
 import functools
 import importlib.util
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -41,18 +42,19 @@ def _font(path: str | None, size: int) -> ImageFont.FreeTypeFont:
 
 
 @functools.lru_cache(maxsize=256)
-def _tag(text: str, class_id: int, font_path: str | None, size: int) -> Image.Image:
+def _tag(text: str, colour: tuple[int, ...], font_path: str | None, size: int) -> Image.Image:
     with _TYPESETTING:  # a FreeType face is for one thread at a time
         font, margin = _font(font_path, size), max(1, size // 7)
         extent = round(font.getlength(text)) + 2 * margin, sum(font.getmetrics())
-        tag = Image.new("RGB", extent, class_colour(class_id))
-        ImageDraw.Draw(tag).text((margin, 0), text, "black", font)
+        tag = Image.new("RGB", extent, colour)
+        ImageDraw.Draw(tag).text((margin, 0), text, "black" if sum(colour) > 300 else "white", font)
     return tag
 
 
 def draw(
-    pixels: Pixels, found: "Detections", font: PathLike | None = None, scores: bool = True
-) -> Image.Image:
+    pixels: Pixels, found: "Detections", font: PathLike | None = None, scores: bool = True,
+    colour_of: Callable[[int], tuple[int, ...]] = class_colour,
+) -> Image.Image:  # fmt: skip
     """Lines and labels grow with the picture."""
     picture = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels.repeat(3, axis=2))
     pen, size = ImageDraw.Draw(picture), max(11, sum(picture.size) // 80)
@@ -60,10 +62,10 @@ def draw(
     corners = np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4).round().astype(int).tolist()
     rows = list(zip(corners, found.class_id.tolist(), found.names, found.confidence, strict=True))
     for box, class_id, _, _ in reversed(rows):
-        pen.rectangle(box, outline=class_colour(class_id), width=max(1, size // 7))
+        pen.rectangle(box, outline=colour_of(class_id), width=max(1, size // 7))
     for (left, top, _, _), class_id, name, score in reversed(rows):  # the best on top
         text = " ".join(name.split())[:LONGEST_NAME] + f" {score:.0%}" * scores
-        tag = _tag(text, class_id, str(font) if font else None, size)
+        tag = _tag(text, colour_of(class_id), str(font) if font else None, size)
         x = max(0, min(left, picture.width - tag.width))
         picture.paste(tag, (x, top - tag.height if top >= tag.height else top))
     return picture

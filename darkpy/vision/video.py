@@ -54,6 +54,8 @@ class Video:
 
     def __init__(self, source: str, out: Path | None = None) -> None:
         self.name, self.source, self.out = public_name(source), source, out
+        if out and out.exists() and os.path.exists(source) and out.samefile(source):
+            raise ImageError(f"{out} is the video being read; write to another file")
         self._output: Any = None
         self._encoder: Any = None
         self._sounds: dict[Any, Any] = {}
@@ -127,7 +129,11 @@ class Video:
         self._output = av.open("file:" + os.path.abspath(self.out), "w", format="mp4")
         encoder = self._output.add_stream("libx264", self.rate, {"preset": "ultrafast"})
         codec = encoder.codec_context
-        codec.width, codec.height, codec.pix_fmt = picture.width, picture.height, picture.format.name
+        codec.width, codec.height, codec.pix_fmt = (
+            picture.width,
+            picture.height,
+            picture.format.name,
+        )
         encoder.time_base = codec.time_base = self._stream.time_base
         codec.colorspace = BT601  # what `prepare` converts with
         self._encoder = encoder

@@ -1,6 +1,7 @@
 """Run a graph forward."""
 
 import contextlib
+import copy
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
@@ -39,18 +40,27 @@ class Inference:
     def __init__(self, graph: Graph, arrays: Arrays, threads: int) -> None:
         """Uses up `arrays`."""
         passes.fold_batch_norm(graph.nodes, arrays)
-        self.graph, self.threads = passes.for_inference(graph), threads
-        self._layout = Layout(self.graph.nodes)
+        fused, self.threads = passes.for_inference(graph), threads
+        self._layout = Layout(fused.nodes)
         self._values = View.of(self._layout.pack(arrays))
+        self._adopt(fused)
+
+    def resized(self, graph: Graph) -> "Inference":
+        """For the same network at another size. The two share their parameters."""
+        other = copy.copy(self)
+        other._adopt(passes.for_inference(graph))
+        return other
+
+    def _adopt(self, graph: Graph) -> None:
+        self.graph, self.recurrent = graph, graph.recurrent
         self._idle: defaultdict[tuple[int, ...], list[Runnable]] = defaultdict(list)
-        self.recurrent = self.graph.recurrent
         self._states: States = {}
         self._turn = threading.Lock() if self.recurrent else contextlib.nullcontext()
         # Images in a group share each read of the weights, but push each other's maps out of cache.
         largest = max(
             value.shape.size for value in (graph.input, *(n.output for n in self.graph.nodes))
         )
-        fitting = max(self._layout.size, threads * cache_floats()) // (2 * largest)
+        fitting = max(self._layout.size, self.threads * cache_floats()) // (2 * largest)
         self.group = min(LARGEST_GROUP, max(1, fitting))
 
     def forward(self, images: Array, time_steps: int = 1) -> list[Array]:

@@ -1,5 +1,6 @@
 """Run a graph forward and backward, and update its parameters."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -92,6 +93,7 @@ class Training:
         deltas = plan.receive(graph.outputs)
         plan.lower_backward()
         self._plan = plan
+        self._find_rolling_statistics(graph, time_steps)
         kept = [(view.buffer, self.turn) for view in outputs + deltas]
         self.program = Program(plan.steps, self.threads, kept, [plan.input.buffer])
         self.outputs, self.deltas = (
@@ -123,6 +125,31 @@ class Training:
 
     def backward(self) -> None:
         self.program.run(self.turn)
+
+    def pending_deltas(self) -> Array:
+        """One run of memory that holds all that `update` will read."""
+        first = min((self._layout.slots[p].span.start for p in self.trained), default=0)
+        deltas: Array = self._deltas[first:]
+        return deltas
+
+    def rolling_statistics(self) -> Array:
+        """As one vector. `rolling_moves` says how often each moves in a forward pass."""
+        values: Array = self._values[self._rolling]
+        return values
+
+    def set_rolling_statistics(self, values: Array | float) -> None:
+        self._values[self._rolling] = values
+
+    def _find_rolling_statistics(self, graph: Graph, time_steps: int) -> None:
+        moves: Counter[Parameter] = Counter()
+        for nodes in graph.segments():
+            turns = time_steps if isinstance(nodes[0].op, ops.Delay) else 1
+            for norm in (node.op for node in nodes if isinstance(node.op, ops.BatchNorm)):
+                moves.update({norm.mean: turns, norm.variance: turns})
+        runs = [self._layout.slots[p].span.start + np.arange(p.size) for p in moves]
+        self._rolling = np.concatenate([np.arange(0), *runs])
+        counts = np.array(list(moves.values()), np.float32)
+        self.rolling_moves = counts.repeat(np.array([p.size for p in moves], np.int64))
 
     def update(self, rate: float, iteration: int) -> None:
         """`iteration` counts from 1."""

@@ -9,7 +9,7 @@ from darkpy.formats.cfg import Section
 from darkpy.formats.tree import read_map
 from darkpy.graph.ops import Array
 from darkpy.layers.builder import Builder
-from darkpy.layers.heads.base import DetectionHead
+from darkpy.layers.heads.base import DetectionHead, Slots, cell_corners, sigmoid
 
 # Nearly every cell is empty. Starting there spares short runs their first hundreds of iterations.
 OBJECTNESS_BIAS = -4.0
@@ -17,6 +17,9 @@ LARGEST_EXPONENT = 20  # keeps a wild prediction's size finite
 
 
 class AnchoredHead(DetectionHead):
+    activated = False  # the layer before has applied the sigmoid
+    corner = 0  # -1 or 1 if a slot locates its box's top left or bottom right corner
+
     def __init__(self, section: Section, net: Builder, pjreddie_most: int) -> None:
         super().__init__(section, classes=20)
         self.class_map = read_map(section, self.classes)
@@ -24,9 +27,12 @@ class AnchoredHead(DetectionHead):
         anchors = section.numbers("anchors", low=1e-30) or [0.5] * (2 * count)
         if len(anchors) < 2 * count:
             raise section.error(
-                "anchors", f"num={count} needs {2 * count} numbers, not {len(anchors)}; is a comma missing?"
+                "anchors",
+                f"num={count} needs {2 * count} numbers, not {len(anchors)}; is a comma missing?",
             )
         self.anchors = np.array(anchors[: 2 * count], np.float32).reshape(count, 2)
+        self.mask = np.arange(count)  # the anchors that this head uses
+        self.grid = np.array(net.previous(section).shape[:0:-1], np.float32)  # (columns, rows)
         self.most_boxes = section.integer("max", pjreddie_most if net.pjreddie else 200, 1)
         self.multi_scale = section.number("random", 0, 0, 8)
 
@@ -49,14 +55,34 @@ class AnchoredHead(DetectionHead):
         """A view with the channels as [anchors, (the box..., objectness, classes...)]."""
         return maps.reshape(*maps.shape[:-1], -1, self.slot_size)
 
-    def likely(
-        self, raw: Array, floor: float
-    ) -> tuple[Array, Array, NDArray[np.int64], NDArray[np.int64]]:
-        """The slots whose raw objectness is above `floor`; their cells' (x, y), anchors, places."""
-        slots = self.slots(raw)
-        places = np.flatnonzero(slots[..., self.box_values] > floor)
-        y, x, anchor = np.unravel_index(places, slots.shape[:3])
-        return slots[y, x, anchor], np.array([x, y], np.float32).T, anchor, places
+    def every(self, raw: Array) -> Slots:
+        count = math.prod(raw.shape[1:]) // self.slot_size
+        return Slots(raw.reshape(-1, count, self.slot_size), np.arange(count))
+
+    def likely(self, raw: Array, threshold: float) -> Slots:
+        values = raw.reshape(-1, self.slot_size)
+        floor = threshold if self.activated else logit_below(threshold)
+        places = np.flatnonzero(values[:, self.box_values] > floor)
+        return Slots(values[places], places)
+
+    def squash(self, values: Array) -> Array:
+        return values if self.activated else sigmoid(values)
+
+    def objectness(self, values: Array) -> Array:
+        return self.squash(values[..., self.box_values : self.box_values + 1])
+
+    def place(self, offsets: Array, growth: Array, places: NDArray[np.int64]) -> Array:
+        """Boxes from offsets within their cells, and sizes as multiples of their anchors."""
+        cells, anchor = np.divmod(places, len(self.mask))
+        centres = (offsets + cell_corners(cells, int(self.grid[0]))) / self.grid
+        sizes = growth * self.anchors[self.mask[anchor]]
+        centres = centres - sizes * (self.corner / 2) if self.corner else centres
+        return np.concatenate([centres, sizes], axis=-1)
+
+
+def exponential(logarithms: Array) -> Array:
+    sizes: Array = np.exp(np.minimum(logarithms, LARGEST_EXPONENT))
+    return sizes
 
 
 def logit_below(probability: float) -> float:

@@ -1,5 +1,6 @@
 """What every head offers. Maps are [height, width, channels], after the images in a batch."""
 
+import functools
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -19,15 +20,12 @@ class Candidates(NamedTuple):
     classes: NDArray[np.int64]
     slots: NDArray[np.int64]  # each box's place among all that its head predicts
 
-    @staticmethod
-    def above(
-        threshold: float, boxes: NDArray[np.floating], scores: Array, slots: NDArray[np.int64]
-    ) -> "Candidates":
-        """`scores` is [boxes, classes]."""
-        rows, classes = np.divmod(np.flatnonzero(scores > threshold), scores.shape[1])
-        return Candidates(
-            boxes[rows].astype(np.float32, copy=False), scores[rows, classes], classes, slots[rows]
-        )
+
+class Slots(NamedTuple):
+    """Some of the boxes that a head predicts, before decoding."""
+
+    values: Array  # [..., slots, slot size]
+    places: NDArray[np.int64]  # [slots], counting through rows, columns and anchors
 
 
 class Loss(ABC):
@@ -39,6 +37,10 @@ class Loss(ABC):
 
 
 class DetectionHead(ABC):
+    """`every`, `boxes`, `objectness` and `scores` are also traced for ONNX, so they keep to what
+    `export.tensor` offers.
+    """
+
     nms_exponent = 0.0  # see `vision.boxes.suppress`
     most_boxes = 200
     box_values = 4  # before a slot's objectness
@@ -61,23 +63,55 @@ class DetectionHead(ABC):
         """Set the first biases of the layer that feeds this head."""
 
     @abstractmethod
+    def every(self, raw: Array) -> Slots:
+        """All the slots of a batch."""
+
+    def likely(self, raw: Array, threshold: float) -> Slots:
+        """Those of one image that may score above `threshold`."""
+        values, places = self.every(raw[None])
+        return Slots(values[0], places)
+
+    @abstractmethod
+    def boxes(self, slots: Slots) -> Array:
+        """[..., slots, 4]: centre and size, in fractions of what the network saw."""
+
+    @abstractmethod
+    def objectness(self, values: Array) -> Array:
+        """[..., slots, 1]."""
+
+    @abstractmethod
+    def scores(self, values: Array, hier: float | None = 0.5) -> Array:
+        """[..., slots, classes]. `hier` says how far to descend a tree; None scores every class."""
+
     def decode(self, raw: Array, threshold: float, hier: float | None = 0.5) -> Candidates:
-        """`hier` says how far to descend a tree. With None, every class is scored."""
+        slots = self.likely(raw, threshold)
+        scores = self.scores(slots.values, hier)
+        rows, classes = np.divmod(np.flatnonzero(scores > threshold), self.classes)
+        return Candidates(
+            self.boxes(slots)[rows], scores[rows, classes], classes, slots.places[rows]
+        )
 
     @abstractmethod
     def loss(self, delta: Array, raw: Array, truths: list[Array], seen: int) -> float:
         """As `Loss.loss`. Each image's truth is [objects, 5]: centre, size and class."""
 
 
+@functools.singledispatch
 def sigmoid(x: Array) -> Array:
     result: Array = 1 / (1 + np.exp(np.minimum(-x, 80)))
     return result
 
 
+@functools.singledispatch
 def softmax(x: Array) -> Array:
     powers = np.exp(x - x.max(-1, keepdims=True))
     result: Array = powers / powers.sum(-1, keepdims=True)
     return result
+
+
+def cell_corners(cells: NDArray[np.int64], columns: int) -> Array:
+    """[cells, (column, row)]."""
+    return np.array(np.divmod(cells, columns)[::-1], np.float32).T
 
 
 def squares(x: Array) -> float:

@@ -8,8 +8,8 @@ from darkpy.graph.graph import Value
 from darkpy.graph.ops import Array
 from darkpy.jit.cache import Kernel
 from darkpy.layers.builder import Builder
-from darkpy.layers.heads.anchored import LARGEST_EXPONENT, AnchoredHead, logit_below
-from darkpy.layers.heads.base import Candidates, loss_scales, sigmoid, softmax, squares
+from darkpy.layers.heads.anchored import AnchoredHead, exponential
+from darkpy.layers.heads.base import Slots, loss_scales, sigmoid, softmax, squares
 
 REGION_LOSS = Kernel("darkpy.layers.heads.kernels.region", "region_loss")
 PRIOR_IMAGES = 12800  # until this many are seen, every box is pulled toward its anchor
@@ -26,7 +26,7 @@ class Region(AnchoredHead):
         section.refuse("background", "classfix")
         net.refuse_training(section, "focal_loss")
         self.require_channels(net, len(self.anchors))
-        self.anchors /= np.array(net.previous(section).shape[:0:-1], np.float32)  # given in cells
+        self.anchors /= self.grid  # given in cells
         self.class_function = softmax if section.flag("softmax") else sigmoid
         self.tree = read_tree(section, self.classes)
         tree = self.tree or Tree([-1] * self.classes)
@@ -38,14 +38,14 @@ class Region(AnchoredHead):
         section.asked |= {"absolute", "log", "sqrt"}  # which Darknet reads and never uses
         self.scales = section.number("thresh", 0.5), *loss_scales(section)
 
-    def decode(self, raw: Array, threshold: float, hier: float | None = 0.5) -> Candidates:
-        slots, cells, anchor, places = self.likely(raw, logit_below(threshold))
-        centres = (cells + sigmoid(slots[:, :2])) / raw.shape[1::-1]
-        sizes = np.exp(np.minimum(slots[:, 2:4], LARGEST_EXPONENT)) * self.anchors[anchor]
-        logits = slots[:, 5:]
+    def boxes(self, slots: Slots) -> Array:
+        values, places = slots
+        return self.place(sigmoid(values[..., :2]), exponential(values[..., 2:4]), places)
+
+    def scores(self, values: Array, hier: float | None = 0.5) -> Array:
+        logits = values[..., 5:]
         classes = descend(self.tree, logits, hier) if self.tree else self.class_function(logits)
-        boxes = np.concatenate([centres, sizes], axis=1)
-        return Candidates.above(threshold, boxes, sigmoid(slots[:, 4:5]) * classes, places)
+        return self.objectness(values) * classes
 
     def loss(self, delta: Array, raw: Array, truths: list[Array], seen: int) -> float:
         delta.fill(0)

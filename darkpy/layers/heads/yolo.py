@@ -7,8 +7,8 @@ from darkpy.graph.graph import Value
 from darkpy.graph.ops import Array
 from darkpy.jit.cache import Kernel
 from darkpy.layers.builder import Builder
-from darkpy.layers.heads.anchored import LARGEST_EXPONENT, AnchoredHead, logit_below
-from darkpy.layers.heads.base import Candidates, sigmoid
+from darkpy.layers.heads.anchored import AnchoredHead, exponential
+from darkpy.layers.heads.base import Slots, sigmoid
 from darkpy.layers.heads.kernels.options import BOX_LOSSES, MSE, YoloOptions
 
 YOLO_LOSS = Kernel("darkpy.layers.heads.kernels.yolo", "yolo_loss")
@@ -30,8 +30,7 @@ class Yolo(AnchoredHead):
         gaussian = section.name == "gaussian_yolo"
         self.box_values = 8 if gaussian else 4
         self.require_channels(net, len(self.mask))
-        # A Gaussian slot has an uncertainty after each coordinate. This order moves them to its
-        # end.
+        # A Gaussian slot has an uncertainty after each coordinate. Its loss wants them last.
         self.order = np.r_[0:8:2, 8 : 9 + self.classes, 1:8:2] if gaussian else slice(None)
         point = section.choice("yolo_point", "center", CORNERS) if gaussian else "center"
         if section.text("embedding_layer"):
@@ -74,6 +73,8 @@ class Yolo(AnchoredHead):
             uc_normalizer=section.number("uc_normalizer", 1) if gaussian else 0,
             corner=CORNERS[point],
         )
+        self.activated, self.corner = bool(self.options.activated), CORNERS[point]
+        section.asked |= {"thresh", "nms_threshold"}  # OpenCV's, which `compat.dnn` reads
         self.delta_normalizer = section.number("delta_normalizer", 1)
         self.show_details = section.flag("show_details", True) and not gaussian
         self.class_weights = np.ones(self.classes, np.float32)
@@ -95,25 +96,21 @@ class Yolo(AnchoredHead):
         }
         self.nms_exponent = exponents[section.choice("nms_kind", "default", exponents)]
 
-    def decode(self, raw: Array, threshold: float, hier: float | None = 0.5) -> Candidates:
-        options = self.options
-        slots, cells, anchor, places = self.likely(
-            raw, threshold if options.activated else logit_below(threshold)
-        )
-        slots = slots[:, self.order]
-        values = slots if options.activated else sigmoid(slots)
-        offsets = values[:, :2] * options.scale_x_y - (options.scale_x_y - 1) / 2
+    def boxes(self, slots: Slots) -> Array:
+        (values, places), step, scale = slots, self.box_values // 4, self.options.scale_x_y
+        offsets = self.squash(values[..., : 2 * step : step])
+        offsets = offsets * scale - (scale - 1) / 2 if scale != 1 else offsets
+        sizes = values[..., 2 * step : 4 * step : step]
         growth = (
-            4 * values[:, 2:4] ** 2
-            if options.new_coords
-            else np.exp(np.minimum(slots[:, 2:4], LARGEST_EXPONENT))
+            np.square(self.squash(sizes)) * 4 if self.options.new_coords else exponential(sizes)
         )
-        sizes = growth * self.anchors[self.mask[anchor]]
-        centres = (cells + offsets) / raw.shape[1::-1] - options.corner / 2 * sizes
-        scores = values[:, 4:5] * values[:, 5 : 5 + self.classes]
-        if options.gaussian:
-            scores *= 1 - values[:, -4:].mean(1, keepdims=True)
-        return Candidates.above(threshold, np.concatenate([centres, sizes], 1), scores, places)
+        return self.place(offsets, growth, places)
+
+    def scores(self, values: Array, hier: float | None = 0.5) -> Array:
+        scores = self.objectness(values) * self.squash(values[..., self.box_values + 1 :])
+        if self.options.gaussian:
+            scores = scores * (1 - sigmoid(values[..., 1:8:2]).mean(-1, keepdims=True))
+        return scores
 
     def loss(self, delta: Array, raw: Array, truths: list[Array], seen: int) -> float:
         totals = np.zeros(4, np.float32)

@@ -1,0 +1,1 @@
+"""Darknet's own command lines, with the output that scripts parse. See docs/migrating.md."""

@@ -1,0 +1,105 @@
+"""Darknet's single-dash flags, and what its commands share."""
+
+import io
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import click
+
+from darkpy.cli import common
+from darkpy.cli.common import printable
+from darkpy.errors import DarkpyError
+
+log = logging.getLogger("darkpy")
+
+
+def _key(flag: str) -> str:
+    return re.sub(r"[-_]", "", flag.lower())
+
+
+class Command(click.Command):
+    """Takes a flag in any case and punctuation, and refuses an unknown one by its whole name."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = (p for p in self.get_params(ctx) if isinstance(p, click.Option))
+        known = {_key(name): (name, option) for option in options for name in option.opts}
+        words, spelled = iter(word.rstrip("\r") for word in args), []
+        for word in words:
+            if not re.match(r"--?[A-Za-z]", word):
+                spelled.append(word)
+                continue
+            flag, equals, value = word.partition("=")
+            if _key(flag) not in known:
+                raise click.UsageError(f"darkpy does not support {printable(flag)} here", ctx)
+            name, option = known[_key(flag)]
+            following = [] if option.is_flag else [value] if equals else [next(words, None)]
+            spelled += [name, *(item for item in following if item is not None)]
+        return super().parse_args(ctx, spelled)
+
+
+class Group(click.Group):
+    command_class = Command
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args and args[0] not in self.commands and not args[0].startswith("-"):
+            choices = ", ".join(self.commands)
+            raise click.UsageError(f"darkpy has no `{self.name} {args[0]}`; it has {choices}", ctx)
+        return super().parse_args(ctx, args)
+
+
+def _choose_device(context: click.Context, option: click.Parameter, value: Any) -> None:
+    if value and value != "-1":
+        log.warning("%s %s: darkpy runs on the CPU", option.opts[0], value)
+
+
+def _ignored(flag: str, reason: str) -> common.Decorator:
+    return click.option(flag, is_flag=True, expose_value=False, help=reason)
+
+
+shared = common.stacked(
+    _ignored("-dont_show", "darkpy never opens a window."),
+    _ignored("-nogpu", "darkpy runs on the CPU."),
+    click.option("-i", expose_value=False, callback=_choose_device, help="A GPU's number."),
+    click.option("-gpus", expose_value=False, callback=_choose_device, help="GPUs' numbers."),
+    click.option("--threads", type=int, help="Threads to use [default: the available cores]."),
+    common.lineage_option,
+)
+clear = click.option("-clear", is_flag=True, help="Count iterations from 0.")
+
+
+def fraction(flag: str, default: float) -> common.Decorator:
+    return click.option(flag, type=click.FloatRange(0, 1), default=default, show_default=True)
+
+
+def files(names: str) -> common.Decorator:
+    """Positional arguments. One in brackets is optional."""
+    words = names.split()
+    return common.stacked(*(click.argument(w.strip("[]"), required="[" not in w) for w in words))
+
+
+def say(text: str, end: str = "\n", err: bool = False) -> None:
+    print(printable(text, keep="\t"), end=end, file=sys.stderr if err else sys.stdout, flush=True)
+
+
+def for_each_image(image: str | None, work: Callable[[str], None]) -> bool:
+    """The one given, or each path on stdin. Returns whether all of them could be done."""
+    sound = True
+    for path in [image] if image else _prompted():
+        try:
+            work(path)
+        except DarkpyError as problem:
+            say(f"Error: {problem}", err=True)
+            sound = False
+    return sound
+
+
+def _prompted() -> Iterator[str]:
+    stream = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig", "surrogateescape")
+    while True:
+        say("Enter Image Path: ", end="")
+        if not (line := next((line for line in stream if line.strip()), "")):
+            return
+        yield line.strip().strip('"')

@@ -1,0 +1,48 @@
+"""Train with Darknet's progress lines and checkpoint names."""
+
+from pathlib import Path
+from typing import Any
+
+from darkpy.cli.darknet.flags import say
+from darkpy.formats.cfg import read_cfg
+from darkpy.formats.data import DataFile
+from darkpy.training import trainer
+from darkpy.training.run import Progress
+from darkpy.training.settings import Habits
+
+FIGURES = "{loss:f}, {average:f} avg{word}, {rate:f} rate, {seconds:f} seconds"
+LINES = {
+    "detector": "\n {iteration}: " + FIGURES + ", {images} images, {hours:f} hours left",
+    "classifier": "{iteration}, {epochs:.3f}: "
+    + FIGURES
+    + ", {images} images, {hours:f} hours left",
+    "yolo": "{iteration}: " + FIGURES + ", {images} images",
+    "rnn": "{iteration}: " + FIGURES + ", {epochs:f} epochs",
+}
+
+
+def train(
+    kind: str, cfg: str, data: DataFile | str, weights: str | None, clear: bool, habits: Habits,
+    **engine: Any,
+) -> None:  # fmt: skip
+    seen: list[Progress] = []  # the first report, and the latest
+
+    def report(now: Progress) -> None:
+        first, before = (seen[0], seen[-1].elapsed) if seen else (now, 0)
+        seconds = now.elapsed - before if seen or now.iteration == 1 else 0
+        pace = (now.elapsed - first.elapsed) / (now.spent - first.spent) if seen else 0
+        fields = now._asdict() | {
+            "loss": now.batch_loss,
+            "average": now.loss,
+            "word": " loss" * (kind == "detector"),
+            "seconds": seconds,
+            "hours": pace * (1 - now.spent) / 3600,
+        }
+        say(LINES[kind].format(**fields), err=kind == "rnn")
+        seen[:] = first, now
+
+    period = data.integer("saveweights") if isinstance(data, DataFile) else None
+    long = kind == "detector" and read_cfg(Path(cfg))[0].integer("max_batches", 0) >= 10_000
+    habits = habits._replace(continues=not clear, keep_every=period or (10_000 if long else 1000))
+    result = trainer.train(cfg, data, weights, report=report, habits=habits, **engine)
+    say(f"Saving weights to {result.final}", err=True)
