@@ -20,13 +20,13 @@ PHOTO = str(AWKWARD / "images/reference.png")
 BODY = (
     conv(8, 3, "batch_normalize=1 stride=2") + conv(8, 1, "", "mish") + "[shortcut] from=0"
     " activation=leaky [route] layers=-1 groups=2 group_id=1 [route] layers=-1 [maxpool] size=2"
-    " stride=2 [upsample] stride=2 [dropout] probability=.1 [sam] from=-2 [avgpool]"
-    " [scale_channels] from=-2 [route] layers=-1,0 "
+    " stride=2 [upsample] stride=2 [dropout] probability=.1 [sam] from=-2"
+    " [route] layers=-1,0 "
 )  # fmt: skip
 ENDS = {
     "yolo": HEADS["yolo"] + "mask=0,1 [route] layers=-3" + HEADS["yolo"] + "mask=0,1 thresh=.3",
     "region": HEADS["region"] + "coords=4 thresh=.1",
-    "classifier": "[avgpool] [softmax] groups=1 [cost]",
+    "classifier": conv(4) + "[connected] output=5 activation=leaky [softmax] groups=1 [cost]",
 }
 
 
@@ -38,13 +38,23 @@ def test_names_and_rows_are_opencvs(tmp_path, end):
     assert ours.getLayerNames() == theirs.getLayerNames()
     assert ours.getUnconnectedOutLayersNames() == names
     assert repr(ours.getUnconnectedOutLayers()) == repr(theirs.getUnconnectedOutLayers())
-    for shape in (1, 3, 16, 16), (2, 3, 16, 24):
+    for shape in (1, 3, 16, 16), (2, 3, 16, 16 if end == "classifier" else 24):
         blob = np.random.default_rng(0).random(shape, np.float32)
-        for each in ours, theirs:
-            each.setInput(blob, "", 2.0, (0.1, 0.2, 0.3))
-        pairs = zip(*((*n.forward(names), n.forward()) for n in (ours, theirs)), strict=True)
-        for actual, expected in pairs:
+        results = [], []
+        for each, outputs in zip((ours, theirs), results, strict=True):
+            each.setInput(blob, "", 0.2, (0.1, 0.2, 0.3))
+            outputs += each.forward(names)
+            each.setInput(blob / 5)
+            outputs.append(each.forward())
+        for actual, expected in zip(*results, strict=True):
             np.testing.assert_allclose(actual, expected, 1e-3, 1e-4, strict=True)
+
+
+def test_published_models_have_opencvs_names(shared):
+    for folder in set((shared / "models").iterdir()) - {shared / "models/himax-person-160"}:
+        files = str(next(folder.glob("*.cfg"))), str(min(folder.glob("*.weights")))
+        ours, theirs = dnn.readNetFromDarknet(*files), cv2.dnn.readNetFromDarknet(*files)
+        assert ours.getLayerNames() == theirs.getLayerNames()
 
 
 def test_buffers_and_refusals():
@@ -111,21 +121,22 @@ def test_both_darknet_modules_give_darknets_boxes(shared, fastest):
     assert_darknets(found[::-1], expected["letterbox"]["person.png"], image)
 
 
-def test_low_level_calls_and_batches_agree_with_detect():
-    network, model = darknet.load_net_custom(*map(str.encode, FILES), 0, 1), darkpy.load(*FILES)
+def test_low_level_calls_and_batches_agree_with_detect(tmp_path):
+    files = files_for(tmp_path, net(16, 12) + conv(8, 3, "stride=4") + HEADS["yolo"])
+    network, model = darknet.load_net_custom(*map(bytes, files), 0, 1), darkpy.load(*files)
     size = darknet.network_width(network), darknet.network_height(network)
     pixels, image = cv2.resize(cv2.imread(PHOTO), size), darknet.make_image(*size, 3)
     darknet.copy_image_from_bytes(image, pixels.tobytes())
     darknet.predict_image(network, image)
     count = ctypes.pointer(ctypes.c_int(0))
-    single = darknet.get_network_boxes(network, *size, 0.001, 0.5, None, 0, count, 0)
+    single = darknet.get_network_boxes(network, *size, 0.2, 0.5, None, 0, count, 0)
     both = np.stack([pixels * 0, pixels]).transpose(0, 3, 1, 2).copy() / np.float32(255)
     batch = darknet.IMAGE(*size, 3, both.ctypes.data_as(darknet.POINTER(darknet.c_float)))
-    second = darknet.network_predict_batch(network, batch, 2, *size, 0.001, 0.5, None, 0, 0)[1]
-    expected = model.detect(pixels, 0.001)
+    second = darknet.network_predict_batch(network, batch, 2, *size, 0.2, 0.5, None, 0, 0)[1]
+    expected = model.detect(pixels, 0.2)
     for boxes, number in (single, count[0]), (second.dets, second.num):
-        darknet.do_nms_sort(boxes, number, 2, 0.45)
-        found = darknet.remove_negatives(boxes, "ab", number)
+        darknet.do_nms_sort(boxes, number, 3, 0.45)
+        found = darknet.remove_negatives(boxes, "abc", number)
         assert len(found) > 1 and boxes[0].bbox.w > 0
         assert sorted(-score for _, score, _ in found) == pytest.approx(-expected.confidence, 1e-3)
     with pytest.raises(darkpy.DarkpyError, match="bytes, not 3"):

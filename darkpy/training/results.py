@@ -59,7 +59,8 @@ def write_coco(folder: Path, images: list[Path], found: list[Detections], stem: 
     count = len(found[0].class_names)
     categories = COCO_CATEGORIES if count == len(COCO_CATEGORIES) else range(1, count + 1)
     with replacing(folder / f"{Names().new(stem or 'coco_results')}.json") as file:
-        file.write(json.dumps(_entries(ids, found, categories)).replace("}, ", "},\n").encode())
+        entries = json.dumps(_entries(ids, found, categories), separators=(", ", ":"))[1:-1]
+        file.write(("[\n" + entries.replace("}, ", "},\n") + "\n]\n").encode())
 
 
 def _entries(ids: Sequence[int], found: list[Detections], categories: Sequence[int]) -> list[Any]:

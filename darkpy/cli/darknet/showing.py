@@ -18,6 +18,7 @@ from darkpy.model import Model, Search
 from darkpy.vision import drawing
 from darkpy.vision.detections import Detections
 
+LAYER_TYPES = {"region": 27, "yolo": 28, "gaussian_yolo": 29}  # Darknet's numbers
 PLACE = "\t(left_x: {:4.0f}   top_y: {:4.0f}   width: {:4.0f}   height: {:4.0f})"
 OBJECT = (
     '  {{"class_id":{}, "name":{}, "relative_coordinates":{{"center_x":{:f}, "center_y":{:f}, '
@@ -74,13 +75,18 @@ def test(
     """`out` names a JSON file if it ends in .json, and else the picture."""
     as_json, entries = bool(out and out.lower().endswith(".json")), list[str]()
     picture = Path("predictions.jpg" if as_json or not out else f"{out}.jpg")
+    heads = [
+        f" Detection layer: {index} - type = {LAYER_TYPES[layer.kind]} "
+        for index, layer in enumerate(model.network.layers)
+        if layer.kind in LAYER_TYPES
+    ]
 
     def work(path: str) -> None:
         pixels, began = model.read(path), time.perf_counter()
         found = model.detect_one(pixels, search, model.threads)
         seconds = time.perf_counter() - began
         took = f"{seconds:f} seconds" if first_version else f"{1e3 * seconds:f} milli-seconds"
-        lines, visible = [f"{path}: Predicted in {took}."], shown(found)
+        lines, visible = [*heads, f"{path}: Predicted in {took}."], shown(found)
         for box in by_box(visible):
             ending = place(box) * ext_output
             lines += [f"{d.name}: {d.confidence:.0%}{ending}" for d in box][: first_version or None]
