@@ -1,7 +1,8 @@
 """Time darkpy beside its peers and print the tables of docs/performance.md. Needs Linux or macOS.
 
 MODELS is a folder that holds, at any depth, the published cfg of each network below. A cfg with a
-.weights file beside it uses that; the others get random weights. PHOTOS is a folder of JPEGs.
+.weights file beside it uses that; the others get random weights. PHOTOS is a folder of JPEGs,
+and VIDEO a video file.
 """
 
 import contextlib
@@ -23,7 +24,7 @@ FORWARD = FASTEST, "darknet19", "yolov3-tiny", "yolov4-tiny", "yolov7-tiny", "yo
 TRAINING = "yolov4-tiny", "yolov3-tiny", FASTEST, "darknet19"
 ENGINES = "darkpy", "openvino", "onnxruntime", "ncnn", "opencv"
 PEERS = Path(__file__).resolve().parent / "peers"
-PARTS = "forward", "training", "folder", "start"
+PARTS = "forward", "training", "folder", "video", "script", "start", "ranks"
 BATCH = 16
 
 
@@ -33,9 +34,9 @@ class Finished(NamedTuple):
     peak_mib: float
 
 
-def run(*arguments, **environment):
+def run(*arguments, launcher=(), **environment):
     """Run Python in a new process."""
-    command, start = [sys.executable, *map(str, arguments)], time.perf_counter()
+    command, start = list(map(str, [*launcher, sys.executable, *arguments])), time.perf_counter()
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     process = subprocess.Popen(command, env=os.environ | environment, text=True, **pipes)
     output = process.stdout.read()
@@ -44,6 +45,10 @@ def run(*arguments, **environment):
         sys.exit(f"{' '.join(command)} failed:\n{output}")
     peak = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
     return Finished(output, time.perf_counter() - start, peak)
+
+
+def images_a_second(training):
+    return float(re.findall(r"([\d.]+) images/s", training.output)[-1])
 
 
 def row(*cells):
@@ -59,8 +64,8 @@ def table(*header):
 class Benchmark:
     """Works in the current folder."""
 
-    def __init__(self, models, photos, threads, rounds):
-        self.models, self.threads, self.rounds = models, threads, rounds
+    def __init__(self, models, photos, video, threads, rounds):
+        self.models, self.video_file, self.threads, self.rounds = models, video, threads, rounds
         self.photos = Path("photos")
         self.photos.mkdir()
         for number, photo in enumerate(sorted(photos.glob("*.jpg"))[:1000]):
@@ -104,7 +109,7 @@ class Benchmark:
         print(f"\nGeometric mean {np.exp(np.log(list(ratios.values())).mean()):.2f}x")
         return ratios
 
-    def training(self):
+    def write_data_sets(self):
         rng, images = np.random.default_rng(0), sorted(self.photos.glob("*.jpg"))
         for image in images:
             boxes = np.column_stack([rng.integers(80, size=3), rng.uniform(0.2, 0.6, (3, 4))])
@@ -114,6 +119,9 @@ class Benchmark:
         Path("labels.txt").write_text("\n".join(f"{number:04}" for number in range(1000)))
         Path("detector.data").write_text("train=train.txt\nvalid=valid.txt\n")
         Path("classifier.data").write_text("train=train.txt\nvalid=valid.txt\nlabels=labels.txt\n")
+
+    def training(self):
+        self.write_data_sets()
         table("Training, images/s", "darkpy", "PyTorch", "speed-up", "peak MiB: darkpy, PyTorch")
         ratios = {}
         for name in TRAINING:
@@ -122,7 +130,7 @@ class Benchmark:
             )
             data = "classifier.data" if name == "darknet19" else "detector.data"
             ours = self.darkpy("train", cfg, data, "--minutes", 0.2)
-            speed = float(re.findall(r"([\d.]+) images/s", ours.output)[-1])
+            speed = images_a_second(ours)
             steps = [
                 run(PEERS / "measure.py", "torch_step", cfg, BATCH, self.threads, layout)
                 for layout in ("contiguous_format", "channels_last")
@@ -133,23 +141,62 @@ class Benchmark:
             row(name, f"{speed:.1f}", f"{theirs:.1f}", f"{ratios[name]:.2f}x", memory)
         return ratios
 
-    def folder(self):
-        table(
-            f"{len(list(self.photos.glob('*.jpg')))} JPEGs to JSON, s",
-            "darkpy",
-            "OpenCV",
-            "speed-up",
-        )
+    def beside_opencv(self, title, ours, theirs):
+        """Each takes a cfg and weights, and returns seconds."""
+        table(title, "darkpy", "OpenCV", "speed-up")
         ratios = {}
         for name in FASTEST, "yolov4-tiny":
-            files = *self.model(name), self.photos
-            self.darkpy("detect", *files[:2], self.photos / "000*.jpg", "--json")  # fills the cache
-            ours, theirs = (
-                self.darkpy("detect", *files, "--json").seconds,
-                self.opencv(*files).seconds,
+            files = self.model(name)
+            self.darkpy("detect", *files, self.photos / "000*.jpg", "--json")  # fills the cache
+            seconds = ours(*files), theirs(*files)
+            ratios[name] = seconds[1] / seconds[0]
+            row(name, *(f"{s:.2f}" for s in seconds), f"{ratios[name]:.2f}x")
+        return ratios
+
+    def folder(self):
+        return self.beside_opencv(
+            f"{len(list(self.photos.glob('*.jpg')))} JPEGs to JSON, s",
+            lambda *files: self.darkpy("detect", *files, self.photos, "--json").seconds,
+            lambda *files: self.opencv(*files, self.photos).seconds,
+        )
+
+    def video(self):
+        return self.beside_opencv(
+            "A video, drawn and saved, s",
+            lambda *files: self.darkpy("detect", *files, self.video_file).seconds,
+            lambda *files: (
+                run(PEERS / "opencv_video.py", *files, self.video_file, self.threads).seconds
+            ),
+        )
+
+    def script(self):
+        def loading_with(loader):
+            rest = self.photos, self.threads
+            return lambda *files: float(
+                run(PEERS / "usual_script.py", loader, *files, *rest).output.split()[-1]
             )
-            ratios[name] = theirs / ours
-            row(name, f"{ours:.2f}", f"{theirs:.2f}", f"{ratios[name]:.2f}x")
+
+        return self.beside_opencv("A cv2.dnn script, s", *map(loading_with, ("darkpy", "opencv")))
+
+    def ranks(self):
+        self.write_data_sets()
+        table("One thread for each rank, images/s", "1 rank", f"{self.threads} ranks", "speed-up")
+        ratios, mpiexec = {}, Path(sys.executable).with_name("mpiexec")
+        for name in FASTEST, "yolov4-tiny":
+            keys = {
+                "batch": BATCH,
+                "subdivisions": self.threads,
+                "random": 0,
+                "learning_rate": 1e-5,
+            }
+            options = "detector.data", "--minutes", 0.25, "--threads", 1
+            command = "-m", "darkpy", "train", self.model(name, **keys)[0], *options
+            one, many = (
+                images_a_second(run(*command, launcher=(mpiexec, "-n", count)))
+                for count in (1, self.threads)
+            )
+            ratios[name] = many / one
+            row(name, f"{one:.1f}", f"{many:.1f}", f"{ratios[name]:.2f}x")
         return ratios
 
     def start(self):
@@ -178,6 +225,8 @@ TITLES = {
     "forward": "Forward pass\nover the fastest peer",
     "training": "Training\nover PyTorch",
     "folder": "A folder to JSON\nover OpenCV",
+    "video": "A video\nover OpenCV",
+    "script": "A cv2.dnn script\nover OpenCV's loader",
     "start": "One process\nover OpenCV",
 }
 
@@ -185,7 +234,7 @@ TITLES = {
 def draw(results, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7.5, 5), layout="constrained")
+    figure = Figure(figsize=(7.5, 6), layout="constrained")
     heights = [len(ratios) for ratios in results.values()]
     panels = figure.subplots(len(results), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
     for axes, (part, ratios) in zip(panels, results.items(), strict=True):
@@ -208,16 +257,17 @@ FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=P
 @click.command(help=__doc__)
 @click.argument("models", type=FOLDER)
 @click.argument("photos", type=FOLDER)
+@click.argument("video", type=click.Path(exists=True, resolve_path=True))
 @click.option("--only", type=click.Choice(PARTS), multiple=True)
 @click.option("--threads", default=2)
 @click.option("--rounds", default=2, help="Of the forward pass; the best counts.")
 @click.option("--chart", type=click.Path(resolve_path=True), help="Draw the ratios into this file.")
-def main(models, photos, only, threads, rounds, chart):
+def main(models, photos, video, only, threads, rounds, chart):
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        benchmark = Benchmark(models, photos, threads, rounds)
+        benchmark = Benchmark(models, photos, video, threads, rounds)
         results = {part: getattr(benchmark, part)() for part in only or PARTS}
     if chart:
-        draw(results, chart)
+        draw({part: results[part] for part in results if part in TITLES}, chart)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Install darkpy into .venv, then run `demo` (train and detect) or `test` (the test suite)."""
+"""Install darkpy into .venv, then run `detect` (on a photo) or `test` (the test suite)."""
 
 import os
 import subprocess
@@ -8,7 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTHON = ROOT / ".venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-JOBS = {"demo": (".", ["darkpy", "demo"]), "test": (".[dev]", ["pytest"])}
+JOBS = {"detect": (".", ["darkpy", "detect"]), "test": (".[dev]", ["pytest"])}
 
 
 def main() -> int:
@@ -22,7 +22,9 @@ def main() -> int:
     print("Installing into .venv", file=sys.stderr)
     install = [PYTHON, "-m", "pip", "install", "--quiet", "--editable", requirement]
     run = [PYTHON, "-m", *command, *sys.argv[2:]]
-    return subprocess.call(install, cwd=ROOT) or subprocess.call(run, cwd=ROOT)
+    return subprocess.call(install, cwd=ROOT) or subprocess.call(
+        run, cwd=ROOT if sys.argv[1] == "test" else None
+    )
 
 
 if __name__ == "__main__":

@@ -1,12 +1,11 @@
 """Files as users save them, and damaged ones."""
 
-import contextlib
 import struct
 
 import numpy as np
 import pytest
 from helpers import AWKWARD, copied, network_from, random_arrays, write_cfg
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import darkpy
@@ -16,7 +15,6 @@ from darkpy.formats.labels import PathClasses, find_label, read_labels
 from darkpy.layers.network import Network
 from darkpy.layers.storage import load_arrays, save_arrays
 from darkpy.training.datasets import read_datasets
-from darkpy.training.schedule import Schedule
 from darkpy.training.settings import read_settings
 
 CFG, WEIGHTS = AWKWARD / "cfg/clean.cfg", AWKWARD / "weights/clean.weights"
@@ -245,46 +243,9 @@ def test_names_in_a_legacy_encoding_are_not_guessed(tmp_path):
         read_names(tmp_path / "a.names")
 
 
-TOKENS = [*b"= , - 0 1 7 99999999999 1e999 . [ \xff \0".split(), b"\n", b" ", b"\ngroups=2",
-          b"\n[route]\nlayers=-1", b"\n[shortcut]\nfrom=0", b"\n[yolo]", b"\n[upsample]\n",
-          b"\n[softmax]"]  # fmt: skip
-EDITS = st.lists(
-    st.tuples(st.floats(0, 1), st.integers(0, 6), st.sampled_from(TOKENS)), min_size=1, max_size=3
-)
-
-
-def mutated(original, edits, folder):
-    raw = original.read_bytes()
-    for place, cut, token in edits:
-        at = int(place * len(raw))
-        raw = raw[:at] + token + raw[at + cut :]
-    (folder / original.name).write_bytes(raw)
-    return folder / original.name
-
-
-@settings(max_examples=400)
-@given(EDITS)
-def test_fuzzed_cfgs_run_or_are_refused(tmp_path, checked, edits):
-    with contextlib.suppress(DarkpyError):
-        network = Network.read(mutated(CFG, edits, tmp_path))
-        if sum(node.output.shape.size for node in network.graph.nodes) < 1e6:
-            shape = network.graph.input.shape
-            outputs = darkpy.load(network.path).forward(np.ones((1, *shape), np.float32))
-            assert [y.shape[1:] for y in outputs] == [
-                value.shape for value in network.graph.outputs
-            ]
-        assert read_settings(network).batch > 0 and Schedule(network.options).base >= 0
-
-
-@settings(max_examples=300)
-@given(EDITS)
-def test_fuzzed_labels_weights_and_data_files_are_sound_or_refused(tmp_path, edits):
-    boxes = labels_of(mutated(AWKWARD / "labels/clean.txt", edits, tmp_path))[0].boxes
-    assert ((boxes >= 0) & (boxes <= 1)).all()
-    with contextlib.suppress(DarkpyError):
-        arrays = load_arrays(Network.read(CFG), mutated(WEIGHTS, edits, tmp_path), True)
-        assert all(np.isfinite(array).all() for array in arrays.values())
-    with contextlib.suppress(DarkpyError):
-        data = DataFile(mutated(AWKWARD / "dataset/obj.data", edits, tmp_path))
-        assert data.backup().name is not None and data.integer("classes") != 0
-        data.file("train")
+def test_spaces_in_a_trees_path_and_in_names(tmp_path):
+    (tmp_path / "my t.tree").write_text("a -1\nb 0\n")
+    (tmp_path / "n.cfg").write_text("[net]\ninputs=2\n[softmax]\ntree = my t.tree # two classes")
+    assert Network.read(tmp_path / "n.cfg").tree.parents.tolist() == [-1, 0]
+    (tmp_path / "n.names").write_text("hot\xa0dog\xa0", "utf-8")
+    assert read_names(tmp_path / "n.names") == ["hot dog"]

@@ -13,6 +13,7 @@ from darkpy.formats.files import read_lines, replacing
 
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
 INTEGER = re.compile(r"([+-]?\d{1,18})(\.0*)?", re.ASCII)
+PATH_KEYS = "tree", "map"  # their values keep inner spaces
 LARGEST = 2**31 - 1  # Darknet's integers are 32-bit
 
 log = logging.getLogger("darkpy")
@@ -131,6 +132,8 @@ def parse_cfg(path: Path, lines: list[str], warn: bool = True) -> list[Section]:
                 f"{path}:{number}: expected key=value, not {raw[:60]!r}; # starts a comment"
             )
         options, key, value = sections[-1].options, key.lower(), re.sub(r";(?![\d.-]).*", "", value)
+        if key in PATH_KEYS:
+            value = raw.partition("#")[0].partition("=")[2].strip()
         if key in options:
             if warn and options[key].value != value:
                 first = options[key]

@@ -88,7 +88,8 @@ def locate(text: str, *referrers: Path, cwd: bool = True) -> Path | None:
 
 
 def read_names(path: Path) -> list[str]:
-    names = [line.strip() for line in read_lines(path, limits.LABEL_BYTES, DataError)]
+    lines = read_lines(path, limits.LABEL_BYTES, DataError)
+    names = [line.replace("\xa0", " ").strip() for line in lines]
     for number, name in enumerate(names, 1):
         require_legible(path, number, name)
     while names and not names[-1]:

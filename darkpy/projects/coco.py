@@ -41,6 +41,8 @@ def _read_document(
     folder: Folder, path: Path, document: Any, names: dict[str, int]
 ) -> list[Sample]:
     """Classes are numbered by name, in the order of their ids."""
+    if any(c["name"] is None or not one_line(c["name"]) for c in document["categories"]):
+        raise ValueError("a category's name")
     used = {entry["category_id"] for entry in document["annotations"]}
     parents = {category.get("supercategory") for category in document["categories"]}
     classes = {

@@ -27,7 +27,9 @@ def read_ultralytics(folder: Folder) -> Source | None:
             document = yaml.safe_load("\n".join(read_lines(path, limits.CFG_BYTES, DataError)))
         except (yaml.YAMLError, RecursionError, ValueError) as problem:
             raise DataError(f"{path}: not readable as plain YAML: {one_line(problem)}") from None
-        if isinstance(document, dict) and "names" in document and "train" in document:
+        if isinstance(document, dict) and "names" in document:
+            if not document.get("train"):
+                raise DataError(f"{path}: add a line `train: FOLDER`")
             names = _yaml_names(path)
             splits: dict[Path, str] = {}
             for key, split in (

@@ -113,4 +113,4 @@ class Folder:
 
 
 def one_line(name: object) -> str:
-    return " ".join(str(name).split())
+    return " ".join(str(name).replace("\0", "").split())
