@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from darkpy import __version__
-from darkpy.cli.common import printable
+from darkpy.cli.common import kind_of, printable
 from darkpy.errors import DarkpyError
 
 # Each command's module, imported only when it is used.
@@ -68,7 +68,8 @@ class Commands(click.Group):
         return super().parse_args(ctx, args[leading:] + args[:leading])
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
-        if args[0] == "detect" and any(re.fullmatch(DARKNET_FLAG, word) for word in args):
+        as_darknet = args[0] == "detect" and args[1:] and kind_of(args[1]) == "cfg"
+        if as_darknet and any(re.fullmatch(DARKNET_FLAG, word) for word in args):
             return args[0], imported("darknet.detector", args[0]), args[1:]
         return super().resolve_command(ctx, args)
 

@@ -57,7 +57,8 @@ def translate(node: Node, inputs: list[Any], arrays: Arrays, images: Tensor) -> 
         case ops.Upsample(size, scale):
             scales = np.array([1, 1, *size], np.float32)
             modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-            return times(x.call("Resize", None, scales, **modes), scale)
+            # OpenCV 5 needs even the default mode spelled out.
+            return times(x.call("Resize", None, scales, mode="nearest", **modes), scale)
         case ops.Resample(rows, columns):
             turned = (x @ matrix(columns, source.width)).transpose(0, 1, 3, 2)
             return (turned @ matrix(rows, source.height)).transpose(0, 1, 3, 2)
