@@ -18,7 +18,7 @@ def by_iou(boxes: Tensor, scores: Tensor, thresh: float, nms: float) -> Tensor:
 def by_diou(boxes: Any, scores: Any, thresh: float, nms: float, exponent: float) -> Any:
     """ONNX has no operator for it, so a loop takes the best box left and drops those it covers."""
     # OpenCV 5 cannot run a loop over nothing, so a last row is added, and left out at the end.
-    rows = (scores > thresh).call("NonZero").transpose(1, 0)
+    rows: Any = (scores > thresh).call("NonZero").transpose(1, 0)
     rows = np.concatenate([rows, np.zeros((1, 3), np.int64)], axis=0)
     confidence, boxes = scores.call("GatherND", rows), boxes_at(boxes, rows)
     body = Tape(rows.tape.numbers)
