@@ -13,7 +13,7 @@ from darkpy.layers.retarget import with_classes
 from darkpy.projects.anchors import anchor_needs, fit_anchors
 
 BATCH = 8
-EPOCHS, FEWEST_IMAGES = 20, 8000  # a run sees whichever is more
+EPOCHS, FEWEST_IMAGES = 20, 6400  # a run sees whichever is more
 SMALL_BOX = 12  # pixels; the input grows until nine boxes in ten are larger
 LARGEST_AREA = 640 * 640
 CLASSIFIER_SIDES = 96, 224
@@ -44,17 +44,24 @@ def adapt(
     iterations = math.ceil(max(EPOCHS * len(images), FEWEST_IMAGES) / BATCH / 100) * 100
     unset = "steps scales step scale sgdr_cycle first_scale random min_crop max_crop"
     options = dict.fromkeys(unset.split()) | {
-        "batch": BATCH, "subdivisions": 1, "adam": 1, "learning_rate": 0.001, "policy": "sgdr",
+        "batch": BATCH, "subdivisions": 1, "adam": 1, "learning_rate": 0.002, "policy": "sgdr",
         "burn_in": 100, "power": 1, "max_batches": iterations, "ema_alpha": 0.99,
+        # A short run gains from mild augmentation: 0.883 against 0.851 on blood cells.
+        "mosaic": None, "hue": 0.02, "saturation": 1.2, "exposure": 1.2,
     }  # fmt: skip
     if not network.heads:
-        options |= {"mosaic": None, "min_ratio": 1, "max_ratio": 1.3, "hue": 0.02}
+        options |= {"learning_rate": 0.001, "min_ratio": 1, "max_ratio": 1.3}
     changes: Changes = {layer.section: {"stopbackward": None} for layer in network.layers}
     changes[network.options] = options
     needs = anchor_needs(network)
     fitted = {need: fit_anchors(boxes * need[1], need[0], seed) for need in set(needs.values())}
     for section, need in needs.items():
-        changes[section] |= {"anchors": fitted[need].text(), "random": None}
+        changes[section] |= {
+            "anchors": fitted[need].text(),
+            "jitter": 0.1,
+            "resize": None,
+            "random": None,
+        }
     return Network(edited(network.sections, changes), None, network.lineage)
 
 

@@ -62,7 +62,7 @@ def draw(
     corners = np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4).round().astype(int).tolist()
     rows = list(zip(corners, found.class_id.tolist(), found.names, found.confidence, strict=True))
     for box, class_id, _, _ in reversed(rows):
-        pen.rectangle(box, outline=colour_of(class_id), width=max(1, size // 7))
+        pen.rectangle(box, outline=colour_of(class_id), width=max(1, size // 6))
     for (left, top, _, _), class_id, name, score in reversed(rows):  # the best on top
         text = " ".join(name.split())[:LONGEST_NAME] + f" {score:.0%}" * scores
         tag = _tag(text, colour_of(class_id), str(font) if font else None, size)
