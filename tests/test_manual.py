@@ -49,7 +49,7 @@ def test_the_tutorial(shared):
 
 def test_links_lead_somewhere_and_every_layer_has_a_row():
     for page in PAGES:
-        for link in re.findall(r"\]\(([^)#]+)", page.read_text("utf-8")):
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
             assert (page.parent / link).exists(), (page, link)
     rows = "".join(re.findall(r"^\|[^|]*", (ROOT / "docs/layers.md").read_text("utf-8"), re.M))
     assert {*LAYERS, *ALIASES} <= set(re.findall(r"`(\w+)`", rows.lower()))
