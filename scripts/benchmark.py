@@ -180,7 +180,7 @@ class Benchmark:
 
     def ranks(self):
         self.write_data_sets()
-        table("One thread for each rank, images/s", "1 rank", f"{self.threads} ranks", "speed-up")
+        table("One core for each rank, images/s", "1 rank", f"{self.threads} ranks", "speed-up")
         ratios, mpiexec = {}, Path(sys.executable).with_name("mpiexec")
         for name in FASTEST, "yolov4-tiny":
             keys = {
@@ -192,7 +192,7 @@ class Benchmark:
             options = "detector.data", "--minutes", 0.25, "--threads", 1
             command = "-m", "darkpy", "train", self.model(name, **keys)[0], *options
             one, many = (
-                images_a_second(run(*command, launcher=(mpiexec, "-n", count)))
+                images_a_second(run(*command, launcher=(mpiexec, "-bind-to", "core", "-n", count)))
                 for count in (1, self.threads)
             )
             ratios[name] = many / one

@@ -137,8 +137,9 @@ class Net:
         table[..., :4] = head.boxes(Slots(leading, places))
         table[..., 4:5] = head.objectness(leading)
         for rows, image in zip(table, raw, strict=True):
-            _, scores, classes, slots = head.decode(image, floor, None)
-            rows[slots, 5 + classes] = scores
+            values, places = head.likely(image, floor)
+            scores = head.scores(values, None)
+            rows[places, 5:] = np.where(scores > floor, scores, 0)
             if overlap and self.region_nms:
                 Boxes(rows[:, :4], rows[:, 4], rows[:, 5:]).suppress_by_class(overlap)
         return table
@@ -146,13 +147,13 @@ class Net:
 
 def _normalised(x: Array, mean: Any, scale: Any) -> Array:
     """In place. As with OpenCV's scalars, a lone mean is the first channel's."""
+    if not np.any(mean) and np.all(np.float32(scale) == 1):
+        return x
     channels = x.shape[1]
     means = np.append(mean, np.zeros(channels))[:channels, None, None]
     scales = np.resize(scale, channels)[:, None, None]
-    if means.any():
-        x -= means.astype(np.float32)
-    if not np.allclose(scales, 1, rtol=1e-7, atol=0):
-        x *= scales.astype(np.float32)
+    x -= means.astype(np.float32)
+    x *= scales.astype(np.float32)
     return x
 
 

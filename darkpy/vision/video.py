@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
@@ -18,6 +19,7 @@ from darkpy.vision.images import Pixels, require_size
 
 with needing("video", extra("video")):
     import av
+    from av.video.reformatter import VideoReformatter
 
 CAMERA_DRIVERS = {
     "linux": ("v4l2", "/dev/video{}"),
@@ -28,6 +30,16 @@ BT601 = 6  # FFmpeg's number for it
 TIMEOUT = 20  # seconds of silence from a stream
 
 
+class _Converters(threading.local):
+    """Setting one up takes longer than converting a frame."""
+
+    def __init__(self) -> None:
+        self.reading, self.writing = VideoReformatter(), VideoReformatter()
+
+
+_CONVERTERS = _Converters()
+
+
 class Frame(NamedTuple):
     number: int  # from 1
     pts: int  # in the stream's time base, rising
@@ -36,7 +48,7 @@ class Frame(NamedTuple):
 
     def pixels(self) -> Pixels:
         """Upright RGB."""
-        array = self.picture.to_ndarray(format="rgb24")
+        array = _CONVERTERS.reading.reformat(self.picture, format="rgb24", threads=1).to_ndarray()
         return np.ascontiguousarray(np.rot90(array, round(self.picture.rotation / 90)))
 
 
@@ -121,7 +133,8 @@ class Video:
     def prepare(picture: Image.Image) -> Any:
         """Any thread may call this. Half-size colour planes need even sides."""
         layout = "yuv444p" if picture.width % 2 or picture.height % 2 else "yuv420p"
-        return av.VideoFrame.from_ndarray(np.asarray(picture), "rgb24").reformat(format=layout)
+        frame = av.VideoFrame.from_numpy_buffer(np.asarray(picture), "rgb24")
+        return _CONVERTERS.writing.reformat(frame, format=layout, threads=1)
 
     def _begin(self, picture: Any) -> None:
         assert self.out
@@ -135,6 +148,7 @@ class Video:
             picture.format.name,
         )
         encoder.time_base = codec.time_base = self._stream.time_base
+        codec.thread_type = "FRAME"  # 7% faster overall than slices
         codec.colorspace = BT601  # what `prepare` converts with
         self._encoder = encoder
         for sound in self._input.streams.audio[:1]:
