@@ -373,7 +373,10 @@ def upsample_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
 
 
 def activation_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
-    pass_gradient(plan, node, gradient, node.op, forward.affine_of(node.op, gradient.shape[3]))
+    if node.op.name == "probability":  # its derivative is 1
+        plan.send(node.inputs[0], gradient)
+    else:
+        pass_gradient(plan, node, gradient, node.op, forward.affine_of(node.op, gradient.shape[3]))
 
 
 BACKWARD: dict[type, Callable[[TrainingPlan, Node, View], None]] = {

@@ -6,6 +6,7 @@ import numpy as np
 
 from darkpy.backends.cpu.convolution import costs
 from darkpy.backends.cpu.convolution.parts import (
+    ACTIVATE,
     Filter,
     Output,
     Store,
@@ -38,7 +39,10 @@ DEPTHWISE_GRADIENT = kernel("depthwise", "weight_gradient")
 
 def convolve(plan: Plan, x: View, filt: Filter, output: Output) -> None:
     if filt.depthwise:
-        convolve_chain(plan, x, [(filt, output)])
+        if only_scales(x, filt, output):
+            scale(plan, x, filt.weights, output)
+        else:
+            convolve_chain(plan, x, [(filt, output)])
         return
     if filt.weights.shape[0] > 1:
         convolve_groups(plan, x, filt, output)
@@ -72,6 +76,27 @@ def convolve(plan: Plan, x: View, filt: Filter, output: Output) -> None:
     a, before = windows(x.at(image_span), filt, filt.top(row_span), store.out.shape, opens_task)
     calls = [*before, dense_call(plan, store, a, weights, upcoming), *after]
     plan.step("direct", calls, opens_task)
+
+
+def only_scales(x: View, filt: Filter, output: Output) -> bool:
+    """As a folded [batchnorm] does."""
+    in_place = (filt.size, filt.stride, filt.origin) == ((1, 1), (1, 1), (0, 0))
+    plain = not (output.pool or output.factors or output.with_moments or output.residual)
+    stored_together = output.bias.buffer is filt.weights.buffer
+    return in_place and plain and stored_together and x.shape == output.shape
+
+
+def scale(plan: Plan, x: View, weights: View, output: Output) -> None:
+    """In memory order, which is twice as fast as the depthwise kernel's sweeps."""
+    apart = int(output.bias.offset - weights.offset)
+    affine = View(weights.buffer, weights.offset, (2, x.shape[3]), (apart, 1))
+    name, slope, *_ = output.activation
+
+    def call(region: Region) -> Call:
+        out, source = (view.at(*region[:2]) for view in (output.view, x))
+        return Call(ACTIVATE.of(name), (out, source, affine, out, 0, slope))
+
+    plan.local("scale", x.shape, call)
 
 
 def convolve_groups(plan: Plan, x: View, filt: Filter, output: Output) -> None:
