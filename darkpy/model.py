@@ -204,7 +204,10 @@ class Model:
     def read(self, image: ImageLike, bgr: bool = False) -> np.ndarray:
         return read_image(image, self.network.graph.input.shape.channels, bgr)
 
-    def detect_one(self, pixels: Pixels, search: Search, threads: int) -> Detections:
+    def detect_one(
+        self, pixels: Pixels, search: Search, threads: int, best_first: bool = True
+    ) -> Detections:
+        """Without `best_first`, in the order of the heads' slots."""
         parts = [self.candidates(pixels, search, threads)]
         for tile, frame in (
             tiles.cut(pixels, search.tile, self.size[0] / self.size[1]) if search.tile else ()
@@ -216,7 +219,8 @@ class Model:
         if search.classes is not None:
             found = found[np.isin(found.class_id, search.classes)]
         rows = found.relative, found.confidence, found.class_id
-        return found[boxes.suppress(*rows, search.nms, search.nms_exponent)]
+        kept = boxes.suppress(*rows, search.nms, search.nms_exponent)
+        return found[kept if best_first else np.sort(kept)]
 
     def candidates(self, pixels: Pixels, search: Search, threads: int) -> Detections:
         """Before suppression, in no order."""

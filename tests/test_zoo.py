@@ -7,12 +7,18 @@ import json
 import shutil
 import threading
 
+import numpy as np
 import pytest
 from helpers import AWKWARD, ROOT, run_cli
 
 import darkpy
 from darkpy import zoo
+from darkpy.backends.cpu.inference import Inference
+from darkpy.graph.ops import Activation
 from darkpy.layers.network import Network
+from darkpy.layers.storage import load_arrays
+from darkpy.vision import resize
+from darkpy.vision.images import read_image
 
 
 @pytest.fixture
@@ -115,3 +121,13 @@ def test_the_classics_match_the_published_networks(shared, name):
 
     published = shared / "cfg" / f"{name}-tiny.cfg"
     assert essence(ROOT / "cfg" / published.name) == essence(published)
+
+
+def test_the_bundled_swish_inputs_stay_where_darknets_exp_is_finite():
+    network = Network.read(zoo.BUNDLED_FOLDER / "voc.cfg")
+    inputs = [node.inputs[0] for node in network.graph.nodes if node.op == Activation("swish")]
+    arrays = load_arrays(network, zoo.BUNDLED_FOLDER / "voc.weights")
+    x = np.empty((1, *network.graph.input.shape), np.float32)
+    resize.stretch(x[0], read_image(ROOT / "data/astronaut.jpg"))
+    maps = Inference(network.graph._replace(outputs=inputs), arrays, 2).forward(x)
+    assert -80 < min(y.min() for y in maps) < -10

@@ -30,11 +30,11 @@ def shown(found: Detections) -> Detections:
     return found[np.array([not name.startswith("dont_show") for name in found.names], bool)]
 
 
-def by_box(found: Detections) -> Iterator[Detections]:
-    """From left to right. Each box's best class is first, and the others follow by number."""
-    order = sorted(range(len(found)), key=found.xyxy.tolist().__getitem__)
+def by_box(found: Detections, from_left: bool = True) -> Iterator[Detections]:
+    """Each box's best class is first, and the others follow by number."""
+    order = sorted(range(len(found)), key=found.xyxy.tolist().__getitem__ if from_left else None)
     for _, group in itertools.groupby(order, lambda row: found.relative[row].tobytes()):
-        best, *others = group
+        best, *others = sorted(group, key=lambda row: -found.confidence[row])
         yield found[[best, *sorted(others, key=found.class_id.__getitem__)]]
 
 
@@ -83,18 +83,18 @@ def test(
 
     def work(path: str) -> None:
         pixels, began = model.read(path), time.perf_counter()
-        found = model.detect_one(pixels, search, model.threads)
+        found = model.detect_one(pixels, search, model.threads, best_first=False)
         seconds = time.perf_counter() - began
         took = f"{seconds:f} seconds" if first_version else f"{1e3 * seconds:f} milli-seconds"
         lines, visible = [*heads, f"{path}: Predicted in {took}."], shown(found)
-        for box in by_box(visible):
+        for box in by_box(visible, from_left=not first_version):
             ending = place(box) * ext_output
             lines += [f"{d.name}: {d.confidence:.0%}{ending}" for d in box][: first_version or None]
         drawing.save(visible.draw(pixels), picture)  # before a script that reads the lines looks
         if as_json:
             entries.append(json_entry(len(entries) + 1, path, visible))
         if labels:
-            replace_labels(Path(path), found)
+            replace_labels(Path(path), found[np.argsort(-found.confidence)])
         say("\n".join(lines))
 
     if out and as_json:
