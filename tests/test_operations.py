@@ -201,3 +201,11 @@ def test_batch_statistics_survive_a_large_mean():
     engine = trainer(network, arrays, 2)
     engine.forward(x, 0, 0.1)
     assert engine.arrays()[variance][0] == pytest.approx(x.var(ddof=1, dtype=float), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "after", ["", "[max] size=2 stride=2", "[shortcut] from=0", "[sam] from=0"]
+)
+def test_wide_groups_take_winograd(checked, after):
+    layers = conv(72, 1, "", "tanh") + conv(72, 3, "groups=2", "tanh") + after
+    assert any(label.startswith("winograd plain") for label in check(net(40, 36) + layers))

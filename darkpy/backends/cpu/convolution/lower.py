@@ -114,12 +114,19 @@ def direct_cycles(plan: Plan, shape: tuple[int, ...], channels: int) -> float:
 
 
 def convolve(plan: Plan, x: View, filt: Filter, output: Output) -> None:
-    if kind := winograd_kind(filt):
-        blocking = costs.winograd(
-            kind, output.shape, x.shape[3], output.unit, plan.setup is not None, plan.threads
-        )
-        if blocking.cycles < direct_cycles(plan, output.shape, x.shape[3]):
-            winograd.convolve(plan, x, filt, output, blocking)
+    """Winograd takes a step for each group."""
+    groups = 1 if filt.depthwise or output.with_moments else filt.weights.shape[0]
+    channels, filters = x.shape[3] // groups, output.shape[3] // groups
+    if kind := winograd_kind(filt.group(0) if groups > 1 else filt):
+        shape, kept = (*output.shape[:3], filters), plan.setup is not None
+        blocking = costs.winograd(kind, shape, channels, output.unit, kept, plan.threads)
+        if blocking.cycles + costs.STEP * (groups > 1) < direct_cycles(plan, shape, channels):
+            for group in range(groups):
+                inputs, outputs = (Span(group * count, count) for count in (channels, filters))
+                part = output.channels(outputs) if groups > 1 else output
+                winograd.convolve(
+                    plan, x.at(ALL, ALL, ALL, inputs), filt.group(group), part, blocking
+                )
             return
     direct.convolve(plan, x, filt, output)
 

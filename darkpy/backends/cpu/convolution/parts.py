@@ -36,6 +36,9 @@ class Filter(NamedTuple):
         height, width = self.weights.shape[:2] if self.depthwise else self.weights.shape[3:5]
         return height, width
 
+    def group(self, index: int) -> "Filter":
+        return self._replace(weights=self.weights.at(Span(index, 1)))
+
     def reach(self, axis: int, outputs: PerRow) -> PerRow:
         """The inputs that this many neighbouring outputs read."""
         return (outputs - 1) * self.stride[axis] + (self.size[axis] - 1) * self.dilation[axis] + 1
@@ -80,6 +83,14 @@ class Output:
         self.unit = pool.size[0] if pool else 1  # regions start and end on its multiples
         images, height, width, channels = view.shape
         self.shape = images, height * self.unit, width * self.unit, channels  # before pooling
+
+    def channels(self, run: Span) -> "Output":
+        second = self.factors or self.residual
+        view, second = (v and v.at(ALL, ALL, ALL, run) for v in (self.view, second))
+        assert view and not self.with_moments
+        return Output(
+            view, self.bias.at(run), self.activation, second, bool(self.factors), self.pool
+        )
 
     def store(self, region: Region, as_matrix: bool = False) -> tuple[Store, list[Call]]:
         """How the kernel stores `region`, and the calls to follow it."""
