@@ -23,7 +23,7 @@ def shrunk(network):
         with contextlib.suppress(darkpy.DarkpyError):
             smaller = network.resized((side, side))
             # Batch norm over a pixel or two gives statistics that blow up a deep network.
-            deep = len(network.layers) > 250
+            deep = len(network.layers) > 200
             maps = (layer.output.shape for layer in smaller.layers if layer.kind == "convolutional")
             if not deep or min(shape.width for shape in maps) > 2:
                 return smaller
