@@ -1,38 +1,28 @@
 """A network with its weights, ready to run."""
 
 import copy
-import logging
-import os
-import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from darkpy import limits, zoo
+from darkpy import limits
+from darkpy.arguments import Names, Size, check_thresholds, choose_threads, parse_size, read_model
 from darkpy.backends.cpu.inference import Inference
-from darkpy.errors import DarkpyError, DataError
-from darkpy.formats.data import DataFile, read_names
+from darkpy.errors import DarkpyError
 from darkpy.formats.files import PathLike
 from darkpy.graph.ops import Array, Arrays
-from darkpy.jit.machine import usable_cores
 from darkpy.layers.heads.base import Candidates
 from darkpy.layers.network import Network
-from darkpy.layers.storage import load_arrays
 from darkpy.vision import boxes, resize, tiles
 from darkpy.vision.detections import Classes, Detections, class_numbers
 from darkpy.vision.images import ImageLike, Pixels, read_image
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Size = tuple[int, int] | int | str
-Names = str | os.PathLike[str] | DataFile | Iterable[str]
 SMALLEST_TILE = 16
-
-log = logging.getLogger("darkpy")
 
 
 class Prediction(NamedTuple):
@@ -204,6 +194,13 @@ class Model:
     def read(self, image: ImageLike, bgr: bool = False) -> np.ndarray:
         return read_image(image, self.network.graph.input.shape.channels, bgr)
 
+    def fitted(
+        self, pixels: Pixels, fit: Callable[[Array, Pixels], Result]
+    ) -> tuple[Array, Result]:
+        """A batch of one that `fit`, from `vision.resize`, has filled; and what that returned."""
+        x = np.empty((1, *self.network.graph.input.shape), np.float32)
+        return x, fit(x[0], pixels)
+
     def detect_one(
         self, pixels: Pixels, search: Search, threads: int, best_first: bool = True
     ) -> Detections:
@@ -223,10 +220,9 @@ class Model:
         return found[kept if best_first else np.sort(kept)]
 
     def candidates(self, pixels: Pixels, search: Search, threads: int) -> Detections:
-        """Before suppression, in no order."""
+        """Before suppression, in the order of the heads' slots."""
         network = self.network
-        x = np.empty((1, *network.graph.input.shape), np.float32)
-        frame = (resize.letterbox if search.letterbox else resize.stretch)(x[0], pixels)
+        x, frame = self.fitted(pixels, resize.letterbox if search.letterbox else resize.stretch)
         with self.engine.run(x, threads) as outputs:
             parts = [
                 head.decode(raw[0], search.thresh, search.hier)
@@ -256,11 +252,10 @@ class Model:
         self, pixels: np.ndarray, top: int, letterbox: bool | None, threads: int
     ) -> list[Prediction]:
         network = self.network
-        x = np.empty((1, *network.graph.input.shape), np.float32)
         if letterbox is None and not network.letterbox:
-            resize.centre_crop(x[0], pixels)
+            x, _ = self.fitted(pixels, resize.centre_crop)
         else:
-            (resize.stretch if letterbox is False else resize.letterbox)(x[0], pixels)
+            x, _ = self.fitted(pixels, resize.stretch if letterbox is False else resize.letterbox)
         with self.engine.run(x, threads) as outputs:
             scores = outputs[0][0].transpose(2, 0, 1).flatten()
         if network.tree:
@@ -326,78 +321,3 @@ def load(
     """
     thread_count = choose_threads(threads, device)
     return Model(*read_model(cfg, weights, names, size, lineage), thread_count)
-
-
-def read_model(
-    cfg: PathLike | None, weights: PathLike | None, names: Names | None, size: Size | None,
-    lineage: str | None,
-) -> tuple[Network, Arrays, list[str] | None]:  # fmt: skip
-    if cfg is None or zoo.is_model(cfg):
-        cfg, own_weights = zoo.model_files(cfg or zoo.BUNDLED_FOLDER)
-        weights = weights or own_weights
-    network = Network.read(Path(cfg), None, lineage)
-    if size is not None:
-        wanted = parse_size(size)
-        network = network.resized(wanted) if weights else Network(network.sections, wanted, lineage)
-    weights_path = None if weights is None else Path(weights)
-    class_names = find_names(network, names, weights_path)
-    return network, load_arrays(network, weights_path), class_names
-
-
-def check_thresholds(thresh: float, nms: float) -> None:
-    if not (0 <= thresh <= 1 and 0 <= nms <= 1):
-        raise DarkpyError(f"thresh and nms are fractions from 0 to 1, not {thresh} and {nms}")
-
-
-def choose_threads(threads: int | None, device: str) -> int:
-    if device not in ("auto", "cpu"):
-        raise DarkpyError(
-            f"device {device!r} is not available: darkpy runs on the CPU; use auto or cpu"
-        )
-    if threads is not None and not (
-        isinstance(threads, int | np.integer) and 1 <= threads <= limits.THREADS
-    ):
-        raise DarkpyError(f"threads must be from 1 to {limits.THREADS}, not {threads}")
-    return int(threads or min(usable_cores(), limits.THREADS))
-
-
-def parse_size(size: Size) -> tuple[int, int]:
-    text = "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size)
-    match = re.fullmatch(r"([1-9]\d{0,8})(?:x([1-9]\d{0,8}))?", text, re.IGNORECASE | re.ASCII)
-    if not match:
-        raise DarkpyError(f"a size is a width and a height, such as 416x416, not {size!r}")
-    return int(match[1]), int(match[2] or match[1])
-
-
-def find_names(network: Network, given: Names | None, weights: Path | None) -> list[str] | None:
-    """The given names, else those of a lone .names file beside the model, if their count fits."""
-    if isinstance(given, str | os.PathLike):
-        path = Path(given)
-        if path.suffix.lower() != ".data":
-            return fit_names(network, path, read_names(path))
-        given = DataFile(path)
-    if isinstance(given, DataFile):
-        if found := given.names():
-            return fit_names(network, *found)
-    elif given is not None:
-        return fit_names(network, "names", [str(name) for name in given])
-    for folder in (path.parent for path in (weights, network.path) if path):
-        beside = list(folder.glob("*.[nN][aA][mM][eE][sS]"))
-        if len(beside) == 1:
-            try:
-                names = read_names(beside[0])
-            except DarkpyError as problem:
-                log.warning("%s", problem)
-                continue
-            if len(names) == network.classes:
-                return names
-    return None
-
-
-def fit_names(network: Network, source: Path | str, names: list[str]) -> list[str]:
-    """A classifier may use the start of a longer list, as Darknet's ImageNet models do."""
-    if len(names) < network.classes or (len(names) > network.classes and network.heads):
-        raise DataError(
-            f"{source}: {len(names)} names, but {network.path} has {network.classes} classes"
-        )
-    return names[: network.classes]

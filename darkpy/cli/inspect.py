@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from darkpy.arguments import choose_threads, parse_size
 from darkpy.backends.cpu import profile
 from darkpy.backends.cpu.training import Training
 from darkpy.cli import common
@@ -14,7 +15,7 @@ from darkpy.graph import ops
 from darkpy.graph.graph import Node
 from darkpy.layers.network import Network
 from darkpy.layers.storage import initial_arrays, load_arrays
-from darkpy.model import Model, choose_threads, load, parse_size
+from darkpy.model import Model, load
 from darkpy.training.settings import read_settings
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import click
 import numpy as np
 
+from darkpy.arguments import parse_size
 from darkpy.cli import common
 from darkpy.cli.common import printable
 from darkpy.formats.data import DataFile
-from darkpy.model import parse_size
 from darkpy.projects import create
 from darkpy.projects.anchors import anchor_needs, fit_anchors
 from darkpy.training.datasets import read_datasets

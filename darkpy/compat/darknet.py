@@ -142,9 +142,7 @@ def _fitted(net: Network, image: IMAGE, fit: Any) -> Array:
     shape = net.model.network.graph.input.shape
     if (image.c, image.h, image.w) == shape:
         return image.planes()[None]
-    x = np.empty((1, *shape), np.float32)
-    fit(x[0], net.model.read(image.pixels()))
-    return x
+    return net.model.fitted(net.model.read(image.pixels()), fit)[0]
 
 
 def predict_image(net: Network, image: IMAGE) -> Array:

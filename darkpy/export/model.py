@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from darkpy import __version__, limits
+from darkpy.arguments import Names, Size, check_thresholds, read_model
 from darkpy.errors import DarkpyError, LimitError, extra, needing
 from darkpy.formats.files import PathLike, make_folder, replacing
 from darkpy.graph import ops, passes
 from darkpy.graph.ops import Arrays
 from darkpy.layers.network import Network
-from darkpy.model import Names, Size, check_thresholds, read_model
 from darkpy.vision.boxes import to_corners
 
 with needing("export", extra("onnx")):

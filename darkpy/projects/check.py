@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from darkpy import zoo
+from darkpy.arguments import find_names
 from darkpy.errors import DarkpyError, DataError
 from darkpy.formats.data import DataFile
 from darkpy.formats.files import PathLike, make_folder
 from darkpy.jit.machine import usable_cores
 from darkpy.layers.network import Network
 from darkpy.layers.retarget import with_classes
-from darkpy.model import find_names
 from darkpy.projects import recipe
 from darkpy.training.datasets import Dataset, read_datasets
 from darkpy.training.loader import Loader

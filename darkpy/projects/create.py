@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from darkpy import surgery, zoo
+from darkpy.arguments import Size, parse_size
 from darkpy.errors import DarkpyError, DataError
 from darkpy.formats.cfg import write_cfg
 from darkpy.formats.files import Names, PathLike, reason
 from darkpy.formats.labels import format_labels
 from darkpy.layers.network import Network
 from darkpy.layers.storage import load_arrays
-from darkpy.model import Size, parse_size
 from darkpy.projects import coco, pascal, plain, recipe
 from darkpy.projects.sources import Folder, Sample, Source
 from darkpy.training.datasets import difficult_key, fault_list

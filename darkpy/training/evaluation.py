@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from darkpy.arguments import Size
 from darkpy.errors import DarkpyError
 from darkpy.formats.data import DataFile
 from darkpy.formats.files import PathLike, make_folder, write_csv
-from darkpy.model import Model, Search, Size, load
+from darkpy.model import Model, Search, load
 from darkpy.training import metrics, results, text
 from darkpy.training.datasets import Dataset, read_datasets
 from darkpy.training.team import Team, current

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from darkpy.arguments import find_names
 from darkpy.errors import TrainingError
 from darkpy.formats.data import DataFile
 from darkpy.layers.network import Network
-from darkpy.model import Model, find_names
+from darkpy.model import Model
 from darkpy.training import evaluation, text
 from darkpy.training.datasets import Dataset, read_datasets
 from darkpy.training.loader import Loader

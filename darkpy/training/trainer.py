@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
+from darkpy.arguments import choose_threads
 from darkpy.errors import TrainingError
 from darkpy.formats.data import DataFile
 from darkpy.formats.files import PathLike
@@ -13,7 +14,6 @@ from darkpy.formats.weights import read_header
 from darkpy.graph.ops import Arrays
 from darkpy.layers.network import Network
 from darkpy.layers.retarget import starting_arrays
-from darkpy.model import choose_threads
 from darkpy.training import tasks, text
 from darkpy.training.checkpoints import Position, RunFiles, State
 from darkpy.training.run import Progress, Result, Run

@@ -7,7 +7,7 @@ import numpy as np
 
 from darkpy.backends.cpu import forward, matrices, resampling
 from darkpy.backends.cpu.convolution import lower as convolution
-from darkpy.backends.cpu.convolution.parts import Filter, Output, moments_call
+from darkpy.backends.cpu.convolution.parts import Filter, Output, activate, moments_call
 from darkpy.backends.cpu.parameters import Layout
 from darkpy.backends.cpu.plan import SUM_ROWS, Plan, base, identity, kernel
 from darkpy.backends.cpu.program import Call
@@ -152,7 +152,7 @@ def batch_norm(plan: TrainingPlan, node: Node) -> None:
         View.of(plan.rolling_rate),
     )
     plan.step("batch statistics", [Call(BATCH_STATISTICS, arguments)], len(run.start))
-    forward.activate(plan, plan.view(node.output), x, node.op.activation, statistics)
+    activate(plan, plan.view(node.output), x, node.op.activation, statistics)
 
 
 def gradient_sums(plan: Plan, gradient: View, x: View, op: ops.Activation, affine: View) -> View:

@@ -9,13 +9,12 @@ import numpy as np
 
 from darkpy.backends.cpu import matrices
 from darkpy.backends.cpu.convolution import lower as convolution
-from darkpy.backends.cpu.convolution.parts import ACTIVATE, MAX_POOL
+from darkpy.backends.cpu.convolution.parts import MAX_POOL, activate
 from darkpy.backends.cpu.plan import (
     BLEND,
     MULTIPLY_ADD,
     SUM_ROWS,
     Plan,
-    Region,
     base,
     constant,
     identity,
@@ -70,14 +69,6 @@ def state_ends(plan: Plan, delay: Node) -> tuple[View, View, View]:
 
 def carry(plan: Plan, node: Node) -> None:
     plan.copy(plan.view(plan.delays[node.layer, node.op.name], later=1), plan.view(node.inputs[0]))
-
-
-def activate(plan: Plan, out: View, x: View, activation: ops.Activation, affine: View) -> None:
-    def call(region: Region) -> Call:
-        part, source = out.at(*region[:2]), x.at(*region[:2])
-        return Call(ACTIVATE.of(activation.name), (part, source, affine, part, 0, activation.slope))
-
-    plan.local("activate", out.shape, call)
 
 
 def affine_of(op: ops.Activation, channels: int) -> View:

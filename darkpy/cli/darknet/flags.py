@@ -84,8 +84,8 @@ def say(text: str, end: str = "\n", err: bool = False) -> None:
     print(printable(text, keep="\t"), end=end, file=sys.stderr if err else sys.stdout, flush=True)
 
 
-def for_each_image(image: str | None, work: Callable[[str], None]) -> bool:
-    """The one given, or each path on stdin. Returns whether all of them could be done."""
+def for_each_image(image: str | None, work: Callable[[str], None]) -> None:
+    """The one given, or each path on stdin. If any fails, exits with status 1 after the last."""
     sound = True
     for path in [image] if image else _prompted():
         try:
@@ -93,7 +93,8 @@ def for_each_image(image: str | None, work: Callable[[str], None]) -> bool:
         except DarkpyError as problem:
             say(f"Error: {problem}", err=True)
             sound = False
-    return sound
+    if not sound:
+        raise click.exceptions.Exit(1)
 
 
 def _prompted() -> Iterator[str]:

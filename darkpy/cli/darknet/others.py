@@ -1,6 +1,5 @@
 """`darkpy classifier`, `darkpy rnn` and `darkpy partial`."""
 
-import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -42,8 +41,7 @@ def predict(data: str, image: str | None, top: int, **options: Any) -> None:
         say(f"{path}: Predicted in {1e3 * (time.perf_counter() - began):f} milli-seconds.")
         say("\n".join(f"{p.name}: {p.confidence:f}" for p in best))
 
-    if not flags.for_each_image(image, work):
-        sys.exit(1)
+    flags.for_each_image(image, work)
 
 
 def running_accuracy(model: Model, dataset: Dataset, top: int) -> np.ndarray:

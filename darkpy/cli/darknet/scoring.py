@@ -69,8 +69,7 @@ def recall(model: Model, data: DataFile) -> None:
     (dataset,) = read_datasets(data, model.network, ["valid"])
 
     def proposals(image: Path, threads: int) -> Array:
-        x = np.empty((1, *model.network.graph.input.shape), np.float32)
-        resize.stretch(x[0], model.read(image))
+        x, _ = model.fitted(model.read(image), resize.stretch)
         boxes = Maps.of(model, x, threads)[0].boxes(0.001)
         boxes.suppress_by_objectness(0.4)
         return boxes.places[boxes.objectness > 0.001]

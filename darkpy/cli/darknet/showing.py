@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import click
 import numpy as np
 
 from darkpy.cli.darknet.flags import for_each_image, say
@@ -100,12 +99,10 @@ def test(
     if out and as_json:
         write_json(out, [])  # shows at once whether it can be written
     try:
-        sound = for_each_image(image, work)
+        for_each_image(image, work)
     finally:
         if out and as_json:
             write_json(out, entries)
-    if not sound:
-        raise click.exceptions.Exit(1)
 
 
 def demo(

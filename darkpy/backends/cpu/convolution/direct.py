@@ -6,10 +6,10 @@ import numpy as np
 
 from darkpy.backends.cpu.convolution import costs
 from darkpy.backends.cpu.convolution.parts import (
-    ACTIVATE,
     Filter,
     Output,
     Store,
+    activate,
     following,
     multiply,
     scratch_map,
@@ -90,13 +90,7 @@ def scale(plan: Plan, x: View, weights: View, output: Output) -> None:
     """In memory order, which is twice as fast as the depthwise kernel's sweeps."""
     apart = int(output.bias.offset - weights.offset)
     affine = View(weights.buffer, weights.offset, (2, x.shape[3]), (apart, 1))
-    name, slope, *_ = output.activation
-
-    def call(region: Region) -> Call:
-        out, source = (view.at(*region[:2]) for view in (output.view, x))
-        return Call(ACTIVATE.of(name), (out, source, affine, out, 0, slope))
-
-    plan.local("scale", x.shape, call)
+    activate(plan, output.view, x, output.activation, affine)
 
 
 def convolve_groups(plan: Plan, x: View, filt: Filter, output: Output) -> None:

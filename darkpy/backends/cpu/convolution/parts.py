@@ -125,6 +125,14 @@ class Output:
         return store, after
 
 
+def activate(plan: Plan, out: View, x: View, activation: Activation, affine: View) -> None:
+    def call(region: Region) -> Call:
+        part, source = out.at(*region[:2]), x.at(*region[:2])
+        return Call(ACTIVATE.of(activation.name), (part, source, affine, part, 0, activation.slope))
+
+    plan.local("activate", out.shape, call)
+
+
 def moments_call(part: View, region: Region, channels: int) -> tuple[View, Call]:
     moments = View.new("arena", most(region.patch) + 1, 3, channels)
     return moments, Call(PATCH_MOMENTS, (moments.at(region.patch, ALL, region.channels), part))
