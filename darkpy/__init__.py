@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from darkpy.vision.detections import Detections
     from darkpy.watching import watch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "DarkpyError",
     "Detections",

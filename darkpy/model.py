@@ -3,7 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from typing import Any, NamedTuple, TypeVar, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +20,6 @@ from darkpy.vision import boxes, resize, tiles
 from darkpy.vision.detections import Classes, Detections, class_numbers
 from darkpy.vision.images import ImageLike, Pixels, read_image
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 SMALLEST_TILE = 16
 
 
@@ -55,7 +53,7 @@ class Model:
         self._outputs = len(network.graph.outputs)  # the network's extras follow them
         self.engine = Inference(network.graph_with_extras, arrays, threads)
 
-    def resized(self, size: Size) -> "Model":
+    def resized(self, size: Size) -> Model:
         """The same model at another input size. The two share their weights."""
         other = copy.copy(self)
         other.network = self.network.resized(parse_size(size))
@@ -194,7 +192,7 @@ class Model:
     def read(self, image: ImageLike, bgr: bool = False) -> np.ndarray:
         return read_image(image, self.network.graph.input.shape.channels, bgr)
 
-    def fitted(
+    def fitted[Result](
         self, pixels: Pixels, fit: Callable[[Array, Pixels], Result]
     ) -> tuple[Array, Result]:
         """A batch of one that `fit`, from `vision.resize`, has filled; and what that returned."""
@@ -263,7 +261,9 @@ class Model:
         best = np.argsort(-scores, kind="stable")[:top].tolist()
         return [Prediction(number, self.names[number], float(scores[number])) for number in best]
 
-    def each(self, work: Callable[[Item, int], Result], items: Iterable[Item]) -> Iterator[Result]:
+    def each[Item, Result](
+        self, work: Callable[[Item, int], Result], items: Iterable[Item]
+    ) -> Iterator[Result]:
         """`work(item, threads)` for each item, in order.
 
         Given enough items, each thread takes whole ones, so that decoding runs in parallel too.
@@ -289,7 +289,9 @@ class Model:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _one_or_many(self, work: Callable[[Any, int], Result], image: Any) -> Result | list[Result]:
+    def _one_or_many[Result](
+        self, work: Callable[[Any, int], Result], image: Any
+    ) -> Result | list[Result]:
         return (
             list(self.each(work, image))
             if isinstance(image, list | tuple)
@@ -297,7 +299,7 @@ class Model:
         )
 
 
-def _until_failure(items: Iterable[Item], failures: list[DarkpyError]) -> Iterator[Item]:
+def _until_failure[Item](items: Iterable[Item], failures: list[DarkpyError]) -> Iterator[Item]:
     """So that the frames before a fault in a video are still finished."""
     try:
         yield from items

@@ -14,8 +14,8 @@ JOBS = {"detect": (".", ["darkpy", "detect"]), "test": (".[dev]", ["pytest"])}
 def main() -> int:
     if len(sys.argv) < 2 or sys.argv[1] not in JOBS:
         sys.exit(f"usage: {sys.argv[0]} {'|'.join(JOBS)} [arguments]")
-    if sys.version_info < (3, 11):  # noqa: UP036
-        sys.exit("darkpy needs Python 3.11 or later")
+    if sys.version_info < (3, 14):  # noqa: UP036
+        sys.exit("darkpy needs Python 3.14 or later")
     requirement, command = JOBS[sys.argv[1]]
     if not PYTHON.exists():
         venv.create(ROOT / ".venv", with_pip=True)

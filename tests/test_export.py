@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from checks import conv, net
 from helpers import AWKWARD, ROOT, random_arrays, relative_error, run_cli, write_cfg
@@ -52,6 +51,9 @@ def files_for(folder, text):
 def session_for(files, folder, heads="raw", **options):
     darkpy.export_onnx(*files, folder / "n.onnx", heads, **options)
     onnx.checker.check_model(folder / "n.onnx", full_check=True)
+    onnxruntime = pytest.importorskip(
+        "onnxruntime", reason="needs ONNX Runtime, which has no build for Python 3.15"
+    )
     return onnxruntime.InferenceSession(folder / "n.onnx")
 
 

@@ -29,7 +29,7 @@ KEPT_SIZES = 4  # input sizes whose plans are kept
 log = logging.getLogger("darkpy")
 
 
-def readNetFromDarknet(cfgFile: Any, darknetModel: Any = None) -> "Net":
+def readNetFromDarknet(cfgFile: Any, darknetModel: Any = None) -> Net:
     """Each is a path, or the file's bytes."""
     if darknetModel is None:
         raise DarkpyError("give the .weights file too")
@@ -42,7 +42,7 @@ def readNetFromDarknet(cfgFile: Any, darknetModel: Any = None) -> "Net":
         return Net(load(*paths))
 
 
-def readNet(model: Any, config: Any = "", framework: str = "") -> "Net":
+def readNet(model: Any, config: Any = "", framework: str = "") -> Net:
     """The two paths may come in either order."""
     cfg, weights = sorted((model, config), key=lambda path: Path(path).suffix.lower() != ".cfg")
     return readNetFromDarknet(cfg, weights or None)
@@ -172,36 +172,36 @@ class DetectionModel:
     ) -> None:  # fmt: skip
         self._options = {"scale": scale, "size": size, "mean": mean, "swap": swapRB, "crop": crop}
 
-    def _with(self, **options: Any) -> "DetectionModel":
+    def _with(self, **options: Any) -> DetectionModel:
         self._options |= options
         return self
 
-    def setInputSize(self, *size: Any) -> "DetectionModel":
+    def setInputSize(self, *size: Any) -> DetectionModel:
         return self._with(size=size if size[1:] else size[0])
 
-    def setInputScale(self, scale: Any) -> "DetectionModel":
+    def setInputScale(self, scale: Any) -> DetectionModel:
         return self._with(scale=scale)
 
-    def setInputMean(self, mean: Any) -> "DetectionModel":
+    def setInputMean(self, mean: Any) -> DetectionModel:
         return self._with(mean=mean)
 
-    def setInputSwapRB(self, swapRB: bool) -> "DetectionModel":
+    def setInputSwapRB(self, swapRB: bool) -> DetectionModel:
         return self._with(swap=swapRB)
 
-    def setInputCrop(self, crop: bool) -> "DetectionModel":
+    def setInputCrop(self, crop: bool) -> DetectionModel:
         return self._with(crop=crop)
 
-    def setNmsAcrossClasses(self, value: bool) -> "DetectionModel":
+    def setNmsAcrossClasses(self, value: bool) -> DetectionModel:
         self._across = value
         return self
 
     def getNmsAcrossClasses(self) -> bool:
         return self._across
 
-    def setPreferableBackend(self, backendId: int) -> "DetectionModel":
+    def setPreferableBackend(self, backendId: int) -> DetectionModel:
         return self
 
-    def setPreferableTarget(self, targetId: int) -> "DetectionModel":
+    def setPreferableTarget(self, targetId: int) -> DetectionModel:
         self.net.setPreferableTarget(targetId)
         return self
 

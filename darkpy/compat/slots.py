@@ -65,7 +65,7 @@ class Maps(NamedTuple):
     outputs: list[Array]
 
     @staticmethod
-    def of(model: Model, x: Array, threads: int = 0) -> "list[Maps]":
+    def of(model: Model, x: Array, threads: int = 0) -> list[Maps]:
         with model.engine.run(x, threads) as outputs:
             wanted = outputs[: len(model.network.graph.outputs)]
             return [Maps(model.network, [o[i].copy() for o in wanted]) for i in range(len(x))]

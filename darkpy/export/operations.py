@@ -125,7 +125,8 @@ def convolution(node: Node, inputs: list[Tensor], arrays: Arrays) -> Any:
     op, source, shape = node.op, node.inputs[0].shape, node.output.shape
     weights, size = arrays[op.weights], op.weights.shape[2:]
     if op.binary:
-        weights = np.where(weights > 0, 1, -1) * np.abs(weights).mean((1, 2, 3), keepdims=True)
+        magnitude = np.abs(weights).mean((1, 2, 3), keepdims=True)
+        weights = np.where(weights > 0, magnitude, -magnitude)
     window = {"kernel_shape": size, "strides": op.stride}
     if op.transposed:
         return inputs[0].call("ConvTranspose", weights, pads=op.padding * 2, **window)

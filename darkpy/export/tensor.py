@@ -49,7 +49,7 @@ class Tape:
         self.constants.append(onnx.numpy_helper.from_array(array, name))
         return name
 
-    def calls(self, operator: str, outputs: int, *inputs: Any, **attributes: Any) -> "list[Tensor]":
+    def calls(self, operator: str, outputs: int, *inputs: Any, **attributes: Any) -> list[Tensor]:
         stem = f"{self.scope}/{operator}{next(self.numbers)}"
         names = [f"{stem}.{number}" for number in range(outputs)]
         given = [
@@ -59,7 +59,7 @@ class Tape:
         self.nodes.append(onnx.helper.make_node(operator, given, names, stem, **attributes))
         return [Tensor(self, name) for name in names]
 
-    def name(self, tensor: "Tensor", name: str) -> None:
+    def name(self, tensor: Tensor, name: str) -> None:
         self.nodes.append(onnx.helper.make_node("Identity", [tensor.name], [name], name))
 
 
@@ -69,7 +69,7 @@ class Tensor(NDArrayOperatorsMixin):
     def __init__(self, tape: Tape, name: str, shape: tuple[int, ...] = ()) -> None:
         self.tape, self.name, self.shape = tape, name, shape
 
-    def call(self, operator: str, *others: Any, **attributes: Any) -> "Tensor":
+    def call(self, operator: str, *others: Any, **attributes: Any) -> Tensor:
         return self.tape.calls(operator, 1, self, *others, **attributes)[0]
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -84,7 +84,7 @@ class Tensor(NDArrayOperatorsMixin):
         assert function is np.concatenate
         return self.tape.calls("Concat", 1, *arguments[0], **options)[0]
 
-    def __getitem__(self, key: Any) -> "Tensor":
+    def __getitem__(self, key: Any) -> Tensor:
         """Slices of the first axes, or after an ellipsis of the last."""
         last = key[0] is ...
         parts = key[last:]
@@ -92,26 +92,26 @@ class Tensor(NDArrayOperatorsMixin):
         axes = [axis - last * len(parts) for axis in range(len(parts))]
         return self.call("Slice", starts, ends, axes, [p.step or 1 for p in parts])
 
-    def reshape(self, *shape: int) -> "Tensor":
+    def reshape(self, *shape: int) -> Tensor:
         return Tensor(self.tape, self.call("Reshape", list(shape)).name, shape)
 
-    def transpose(self, *order: int) -> "Tensor":
+    def transpose(self, *order: int) -> Tensor:
         shape = tuple(self.shape[axis] for axis in order) if self.shape else ()
         return Tensor(self.tape, self.call("Transpose", perm=order).name, shape)
 
-    def take(self, indices: Any, axis: int = 0) -> "Tensor":
+    def take(self, indices: Any, axis: int = 0) -> Tensor:
         return self.call("Gather", indices, axis=axis)
 
-    def clip(self, low: float, high: float) -> "Tensor":
+    def clip(self, low: float, high: float) -> Tensor:
         return self.call("Clip", low, high)
 
-    def max(self, axis: int, keepdims: bool = False) -> "Tensor":
+    def max(self, axis: int, keepdims: bool = False) -> Tensor:
         return self.call("ReduceMax", [axis], keepdims=keepdims)
 
-    def sum(self, axis: int, keepdims: bool = False) -> "Tensor":
+    def sum(self, axis: int, keepdims: bool = False) -> Tensor:
         return self.call("ReduceSum", [axis], keepdims=keepdims)
 
-    def mean(self, axis: int, keepdims: bool = False) -> "Tensor":
+    def mean(self, axis: int, keepdims: bool = False) -> Tensor:
         return self.call("ReduceMean", [axis], keepdims=keepdims)
 
 

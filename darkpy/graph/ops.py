@@ -75,7 +75,7 @@ class Convolution(NamedTuple):
     binary: bool = False  # each filter is its signs times its mean size; gradients pass straight
     activation: Activation = LINEAR
     multiplies: bool = False
-    pool: "MaxPool | SumPool | None" = None  # over squares that tile the map
+    pool: MaxPool | SumPool | None = None  # over squares that tile the map
 
     @property
     def depthwise(self) -> bool:
@@ -166,7 +166,7 @@ class Permute(NamedTuple):
     view: tuple[int, ...]
     order: tuple[int, ...]
 
-    def inverse(self) -> "Permute":
+    def inverse(self) -> Permute:
         view = tuple(self.view[axis] for axis in self.order)
         return Permute(view, tuple(map(self.order.index, range(len(view)))))
 

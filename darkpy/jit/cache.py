@@ -44,7 +44,7 @@ class Kernel(NamedTuple):
     name: str
     variant: tuple[Any, ...] = ()
 
-    def of(self, *variant: Any) -> "Kernel":
+    def of(self, *variant: Any) -> Kernel:
         return self._replace(variant=variant)
 
     def code(self) -> Code:

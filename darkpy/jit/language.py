@@ -6,7 +6,7 @@ kernel is a family of variants.
 """
 
 from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple
 
 import numba
 import numpy as np
@@ -14,8 +14,6 @@ from numba.extending import intrinsic as numba_intrinsic
 from numpy.typing import NDArray
 
 from darkpy.jit import target
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class ArrayKind(NamedTuple):
@@ -36,7 +34,7 @@ Bytes3 = Annotated[NDArray[np.uint8], ArrayKind("uint8", 3)]
 TARGET = target.current()
 
 
-def inline(function: Function) -> Function:
+def inline[Function: Callable[..., Any]](function: Function) -> Function:
     """A Numba function for kernels to call."""
     compiled: Function = numba.njit(
         function,
@@ -50,7 +48,7 @@ def inline(function: Function) -> Function:
     return compiled
 
 
-def kernel(function: Function) -> Function:
+def kernel[Function: Callable[..., Any]](function: Function) -> Function:
     """An entry point. Annotate each argument as an array above, `int` (64 bits) or `float` (32)."""
     compiled: Any = inline(function)
     compiled.argument_kinds = [

@@ -32,5 +32,5 @@ def cache_floats() -> int:
     try:
         size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
         return min(max(int(size.strip().removesuffix("K")), 256), 2048) * 256
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return 1 << 18

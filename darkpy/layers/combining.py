@@ -73,7 +73,7 @@ def _add(
         if one.width // other.width != one.height // other.height:
             raise section.error("from", f"cannot add a {source.shape} map to a {x.shape} one")
         steps.append(max(1, one.width // other.width))
-    shared = Shape(*map(min, x.shape, source.shape))
+    shared = Shape(*map(min, x.shape, source.shape, strict=False))
     parts = (
         net.take(value, shared, 0, step) for value, step in zip((x, source), steps, strict=True)
     )

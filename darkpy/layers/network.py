@@ -138,12 +138,12 @@ class Network:
     @staticmethod
     def read(
         path: Path, size: tuple[int, int] | None = None, lineage: str | None = None
-    ) -> "Network":
+    ) -> Network:
         network = Network(read_cfg(path), size, lineage)
         network._report_unread_keys()
         return network
 
-    def resized(self, size: tuple[int, int]) -> "Network":
+    def resized(self, size: tuple[int, int]) -> Network:
         """Raises `WeightsError` if the same weights would not fit it."""
         other = Network(self.sections, size, self.lineage)
         if other.stored != self.stored:

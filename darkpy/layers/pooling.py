@@ -143,5 +143,5 @@ def _bin_maxima(net: Builder, x: Value, bins: list[list[range]]) -> Value:
         windows.append(window)
         axes.append(positions)
     if axes != [list(range(inputs)) for inputs in x.shape[1:]]:
-        x = net.resample(x, *map(picks, axes, x.shape[1:]))
+        x = net.resample(x, *map(picks, axes, x.shape[1:], strict=False))
     return _maxima(net, x, *windows)

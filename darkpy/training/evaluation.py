@@ -102,7 +102,7 @@ def score_detector(
     found = detect_all(model, dataset, search, track)
     matches, counts = match_all(dataset, found, metric), dataset.class_counts(model.network.classes)
     curves = metrics.class_curves(matches, counts)
-    overall = metrics.curve(matches.scores, matches.correct, counts.sum())
+    overall = metrics.curve(matches.scores, matches.correct, int(counts.sum()))
     best = metrics.best_threshold(overall)
     rows: list[dict[str, Any]] = [
         {

@@ -6,13 +6,12 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from darkpy.errors import DarkpyError, extra, needing
 from darkpy.graph.ops import Array
 from darkpy.jit.machine import allowed_cores, usable_cores
 
-Value = TypeVar("Value")
 # How MPICH, Open MPI and Slurm tell a process how many were started.
 SIZE_VARIABLES = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"
 ALONE = "set DARKPY_MPI=0 for each process to work alone"
@@ -28,10 +27,10 @@ class Team:
         self.size: int = world.size if world else 1
         self.leads = self.rank == 0
 
-    def gather(self, value: Value) -> list[Value]:
+    def gather[Value](self, value: Value) -> list[Value]:
         return list(self._world.allgather(value)) if self._world else [value]
 
-    def share(self, work: Callable[[], Value]) -> Value:
+    def share[Value](self, work: Callable[[], Value]) -> Value:
         """The leader does it, and all get its result."""
         result: Value = work() if self.leads else None  # type: ignore[assignment]
         return self._world.bcast(result) if self._world else result

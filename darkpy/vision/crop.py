@@ -21,7 +21,7 @@ def central(source: Size, window: Size) -> Draw:
     return np.array([1, 0, left, 0, 1, top, 1, 1, 0, 0, 0], np.float32)
 
 
-def random_scale(rng: "np.random.Generator", limit: float) -> float:
+def random_scale(rng: np.random.Generator, limit: float) -> float:
     """Darknet's rand_scale: between 1 and `limit`, inverted half the time."""
     scale = 1 + (limit - 1) * rng.random()
     return scale if rng.random() < 0.5 else 1 / scale
@@ -41,7 +41,7 @@ class Crop(NamedTuple):
     exposure: float
     shift: float
 
-    def draw(self, rng: "np.random.Generator") -> Draw:
+    def draw(self, rng: np.random.Generator) -> Draw:
         source, window = np.array(self.source[::-1]), np.array(self.window[::-1])
         corner, axes = rng.random(2) * (source - window), np.eye(2)
         if self.flip and rng.random() < 0.5:

@@ -62,7 +62,7 @@ class Detections:
         self.source: tuple[ImageLike, bool] | None = None  # the image as given, and if it is BGR
 
     @staticmethod
-    def joined(parts: "list[Detections]") -> "Detections":
+    def joined(parts: list[Detections]) -> Detections:
         """For the image of the first."""
         whole = copy.copy(parts[0])
         for key in ("relative", "confidence", "class_id", "embeddings") if parts[1:] else ():
@@ -82,7 +82,7 @@ class Detections:
     def __len__(self) -> int:
         return len(self.confidence)
 
-    def __getitem__(self, rows: Any) -> "Detections":
+    def __getitem__(self, rows: Any) -> Detections:
         """By a number, a slice, a mask or a list of numbers."""
         chosen, part = np.atleast_1d(np.arange(len(self))[rows]), copy.copy(self)
         part.relative, part.confidence = self.relative[chosen], self.confidence[chosen]
@@ -92,9 +92,16 @@ class Detections:
 
     def __iter__(self) -> Iterator[Detection]:
         boxes = map(tuple, self.xyxy.tolist())
-        return map(Detection, boxes, self.confidence.tolist(), self.class_id.tolist(), self.names)
+        return map(
+            Detection,
+            boxes,
+            self.confidence.tolist(),
+            self.class_id.tolist(),
+            self.names,
+            strict=True,
+        )
 
-    def filter(self, classes: Classes | None = None, thresh: float = 0.0) -> "Detections":
+    def filter(self, classes: Classes | None = None, thresh: float = 0.0) -> Detections:
         kept = self.confidence > thresh
         if classes is not None:
             kept &= np.isin(self.class_id, class_numbers(classes, self.class_names))

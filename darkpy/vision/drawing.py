@@ -52,7 +52,7 @@ def _tag(text: str, colour: tuple[int, ...], font_path: str | None, size: int) -
 
 
 def draw(
-    pixels: Pixels, found: "Detections", font: PathLike | None = None, scores: bool = True,
+    pixels: Pixels, found: Detections, font: PathLike | None = None, scores: bool = True,
     colour_of: Callable[[int], tuple[int, ...]] = class_colour,
 ) -> Image.Image:  # fmt: skip
     """Lines and labels grow with the picture."""

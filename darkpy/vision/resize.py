@@ -26,7 +26,7 @@ class Frame(NamedTuple):
         scale, shift = [self.width, self.height] * 2, [self.left, self.top, 0, 0]
         return (boxes * scale + shift).astype(np.float32)
 
-    def inverse(self) -> "Frame":
+    def inverse(self) -> Frame:
         return Frame(
             -self.left / self.width, -self.top / self.height, 1 / self.width, 1 / self.height
         )

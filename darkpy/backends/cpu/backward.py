@@ -330,7 +330,7 @@ def multiply_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
 
 
 def matrix_product_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
-    a, b = map(matrices.turned, map(plan.view, node.inputs), node.op.transposed)
+    a, b = map(matrices.turned, map(plan.view, node.inputs), node.op.transposed, strict=True)
     factors = (gradient, matrices.turned(b)), (matrices.turned(a), gradient)
     for value, flip, pair in zip(node.inputs, node.op.transposed, factors, strict=True):
         if value in plan.needed:
@@ -340,7 +340,7 @@ def matrix_product_backward(plan: TrainingPlan, node: Node, gradient: View) -> N
 
 def resample_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
     out, accumulate = plan.write_gradient(node.inputs[0])
-    op = ops.Resample(*map(resampling.transposed, node.op, out.shape[1:3]))
+    op = ops.Resample(*map(resampling.transposed, node.op, out.shape[1:3], strict=False))
     resampling.resample(plan, out, gradient, op, accumulate)
 
 

@@ -216,7 +216,7 @@ def learned(plan: Plan, node: Node, out: View) -> None:
 
 
 def matrix_product(plan: Plan, node: Node, out: View, *inputs: View) -> None:
-    a, b = map(matrices.turned, inputs, node.op.transposed)
+    a, b = map(matrices.turned, inputs, node.op.transposed, strict=False)
     matrices.matrix_product(plan, out, a, b)
 
 

@@ -45,7 +45,7 @@ class Inference:
         self._values = View.of(self._layout.pack(arrays))
         self._adopt(fused)
 
-    def resized(self, graph: Graph) -> "Inference":
+    def resized(self, graph: Graph) -> Inference:
         """For the same network at another size. The two share their parameters."""
         other = copy.copy(self)
         other._adopt(passes.for_inference(graph))

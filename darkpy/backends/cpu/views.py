@@ -49,11 +49,11 @@ class Span(NamedTuple):
     def stop(self) -> PerRow:
         return self.start + self.size
 
-    def pick(self, index: PerRow) -> "Span":
+    def pick(self, index: PerRow) -> Span:
         """The spans of these rows."""
         return Span(*(part[index] if isinstance(part, np.ndarray) else part for part in self))
 
-    def scaled(self, factor: int, limit: int) -> "Span":
+    def scaled(self, factor: int, limit: int) -> Span:
         start = self.start * factor
         return Span(start, np.minimum(self.size * factor, limit - start))
 
@@ -91,7 +91,7 @@ class View(NamedTuple):
     strides: tuple[int, ...]
 
     @staticmethod
-    def new(kind: str, *shape: PerRow) -> "View":
+    def new(kind: str, *shape: PerRow) -> View:
         """A dense view of a new buffer, laid out for the largest row's shape."""
         strides = [1]
         for size in reversed(shape):
@@ -99,11 +99,11 @@ class View(NamedTuple):
         return View(Buffer(kind, strides[0]), 0, shape, tuple(strides[1:]))
 
     @staticmethod
-    def of(array: NDArray[Any]) -> "View":
+    def of(array: NDArray[Any]) -> View:
         strides = tuple(stride // array.itemsize for stride in array.strides)
         return View(Buffer("fixed", array.size, array), 0, array.shape, strides)
 
-    def at(self, *keys: Span | slice | PerRow | None) -> "View":
+    def at(self, *keys: Span | slice | PerRow | None) -> View:
         """Index like NumPy. `None` adds an axis of stride zero."""
         offset, shape, strides, axis = self.offset, [], [], 0
         for key in keys:
@@ -131,16 +131,16 @@ class View(NamedTuple):
             self.buffer, offset, (*shape, *self.shape[axis:]), (*strides, *self.strides[axis:])
         )
 
-    def transpose(self, *axes: int) -> "View":
+    def transpose(self, *axes: int) -> View:
         shape, strides = (tuple(old[axis] for axis in axes) for old in (self.shape, self.strides))
         return View(self.buffer, self.offset, shape, strides)
 
-    def expand(self, axis: int, shape: Sequence[PerRow], steps: Sequence[int]) -> "View":
+    def expand(self, axis: int, shape: Sequence[PerRow], steps: Sequence[int]) -> View:
         """Replace `axis` by several that move along it by `steps`. They may overlap."""
         strides = [step * self.strides[axis] for step in steps]
         return self._splice(axis, 1, shape, strides)
 
-    def split(self, axis: int, inner: int) -> "View":
+    def split(self, axis: int, inner: int) -> View:
         return self.expand(axis, (self.shape[axis] // inner, inner), (inner, 1))
 
     def can_merge(self, first: int, count: int) -> bool:
@@ -152,16 +152,14 @@ class View(NamedTuple):
             extent = extent * self.shape[axis]
         return True
 
-    def merge(self, first: int, count: int) -> "View":
+    def merge(self, first: int, count: int) -> View:
         assert self.can_merge(first, count)
         size = self.shape[first]
         for axis in range(first + 1, first + count):
             size = size * self.shape[axis]
         return self._splice(first, count, [size], [self.strides[first + count - 1]])
 
-    def _splice(
-        self, axis: int, count: int, shape: Sequence[Any], strides: Sequence[int]
-    ) -> "View":
+    def _splice(self, axis: int, count: int, shape: Sequence[Any], strides: Sequence[int]) -> View:
         return View(
             self.buffer,
             self.offset,
@@ -169,11 +167,11 @@ class View(NamedTuple):
             (*self.strides[:axis], *strides, *self.strides[axis + count :]),
         )
 
-    def pixels(self) -> "View":
+    def pixels(self) -> View:
         """[images, height, width, channels] as [pixels, channels]."""
         return self.merge(0, 3)
 
-    def broadcast(self, shape: Sequence[PerRow]) -> "View":
+    def broadcast(self, shape: Sequence[PerRow]) -> View:
         """Stretch the axes of size one."""
         pairs = zip(self.shape, self.strides, strict=True)
         strides = [stride if most(size) > 1 else 0 for size, stride in pairs]

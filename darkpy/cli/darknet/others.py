@@ -48,7 +48,7 @@ def running_accuracy(model: Model, dataset: Dataset, top: int) -> np.ndarray:
     """[images, (top 1, top k)], each over the images so far."""
     hits = np.array(evaluation.rankings(model, dataset, top)) == np.array(dataset.truths)[:, None]
     sums = np.cumsum(np.column_stack([hits[:, 0], hits.any(1)]), axis=0)
-    return sums / np.arange(1, len(hits) + 1)[:, None]  # type: ignore[no-any-return]
+    return sums / np.arange(1, len(hits) + 1)[:, None]
 
 
 @classifier.command()

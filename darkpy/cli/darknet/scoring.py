@@ -35,12 +35,12 @@ def mean_precision(
     precisions = [
         metrics.average_precision(c, points) for c in metrics.class_curves(matches, counts)
     ]
-    sure, truths, mean = matches.scores > thresh, counts.sum(), float(np.mean(precisions))
+    sure, truths, mean = matches.scores > thresh, int(counts.sum()), float(np.mean(precisions))
     right, wrong = (
         np.bincount(matches.classes[sure & (matches.correct == kind)], minlength=len(counts))
         for kind in (True, False)
     )
-    found, taken = right.sum(), max(sure.sum(), 1)
+    found, taken = right.sum(), max(int(sure.sum()), 1)
     overlap = matches.overlaps[sure & matches.correct].sum() / taken
     rule = f"{points} Recall-points" if points else "Area-Under-Curve for each unique Recall"
     lines = [
@@ -78,7 +78,7 @@ def recall(model: Model, data: DataFile) -> None:
     for index, boxes in enumerate(model.each(proposals, dataset.images)):
         best = pairwise_iou(to_corners(dataset.truths[index]), to_corners(boxes)).max(1, initial=0)
         proposed, total = proposed + len(boxes), total + len(best)
-        correct, overlap = correct + (best > 0.5).sum(), overlap + best.sum()
+        correct, overlap = correct + int((best > 0.5).sum()), overlap + best.sum()
         say(
             f"{index:5d} {correct:5d} {total:5d}\tRPs/Img: {proposed / (index + 1):.2f}\t"
             f"IOU: {overlap / max(total, 1):.2%}\tRecall:{correct / max(total, 1):.2%}",

@@ -104,9 +104,9 @@ def sigmoid(x: Array) -> Array:
 
 @functools.singledispatch
 def softmax(x: Array) -> Array:
-    powers = np.exp(x - x.max(-1, keepdims=True))
-    result: Array = powers / powers.sum(-1, keepdims=True)
-    return result
+    powers: Array = np.exp(x - x.max(-1, keepdims=True))
+    powers /= powers.sum(-1, keepdims=True)
+    return powers
 
 
 def cell_corners(cells: NDArray[np.int64], columns: int) -> Array:

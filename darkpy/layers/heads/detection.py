@@ -22,7 +22,7 @@ DETECTION_LOSS = Kernel("darkpy.layers.heads.kernels.detection", "detection_loss
 RANDOM_IMAGES = 64000  # with random=1, until this many are seen, any box may be made responsible
 
 
-def build(section: Section, net: Builder) -> tuple[Value, "Detection"]:
+def build(section: Section, net: Builder) -> tuple[Value, Detection]:
     return net.previous(section), Detection(section, net)
 
 

@@ -15,7 +15,7 @@ REGION_LOSS = Kernel("darkpy.layers.heads.kernels.region", "region_loss")
 PRIOR_IMAGES = 12800  # until this many are seen, every box is pulled toward its anchor
 
 
-def build(section: Section, net: Builder) -> tuple[Value, "Region"]:
+def build(section: Section, net: Builder) -> tuple[Value, Region]:
     return net.previous(section), Region(section, net)
 
 

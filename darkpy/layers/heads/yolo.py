@@ -15,7 +15,7 @@ YOLO_LOSS = Kernel("darkpy.layers.heads.kernels.yolo", "yolo_loss")
 CORNERS = {"left_top": -1, "center": 0, "right_bottom": 1}
 
 
-def build(section: Section, net: Builder) -> tuple[Value, "Yolo"]:
+def build(section: Section, net: Builder) -> tuple[Value, Yolo]:
     return net.previous(section), Yolo(section, net)
 
 

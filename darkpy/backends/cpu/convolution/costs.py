@@ -116,7 +116,7 @@ def patchings(images: int, rows: int, columns: int, threads: int) -> Iterator[tu
         else:
             cuts.add((images, rows, ceil_div(columns, cells)))
     for cut in sorted(cuts):
-        yield cut, math.prod(map(ceil_div, (images, rows, columns), cut))
+        yield cut, math.prod(map(ceil_div, (images, rows, columns), cut, strict=False))
 
 
 def tilings_and_patches(

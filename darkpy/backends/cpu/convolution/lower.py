@@ -181,7 +181,7 @@ def input_gradient(plan: Plan, out: View, accumulate: bool, gradient: View, filt
             return
     rows, columns = (phases(filt, axis, out.shape[1 + axis]) for axis in range(2))
     if not accumulate and len(rows) * len(columns) < math.prod(
-        map(min, filt.stride, out.shape[1:])
+        map(min, filt.stride, out.shape[1:3], strict=True)
     ):
         plan.clear(out)  # some inputs are read by no tap
     for y in rows:

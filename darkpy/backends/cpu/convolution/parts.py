@@ -24,7 +24,7 @@ class Filter(NamedTuple):
     origin: Pair  # where the first output's window starts; negative in the padding
 
     @staticmethod
-    def of(op: Convolution, weights: View) -> "Filter":
+    def of(op: Convolution, weights: View) -> Filter:
         return Filter(weights, op.stride, (op.dilation,) * 2, (-op.padding[0], -op.padding[1]))
 
     @property
@@ -36,7 +36,7 @@ class Filter(NamedTuple):
         height, width = self.weights.shape[:2] if self.depthwise else self.weights.shape[3:5]
         return height, width
 
-    def group(self, index: int) -> "Filter":
+    def group(self, index: int) -> Filter:
         return self._replace(weights=self.weights.at(Span(index, 1)))
 
     def reach(self, axis: int, outputs: PerRow) -> PerRow:
@@ -57,7 +57,7 @@ class Store(NamedTuple):
     slope: float = 1.0
 
     @staticmethod
-    def plain(out: View, accumulate: PerRow = 0) -> "Store":
+    def plain(out: View, accumulate: PerRow = 0) -> Store:
         return Store(out, zeros(out.shape[-1]), out, accumulate)
 
 
@@ -84,7 +84,7 @@ class Output:
         images, height, width, channels = view.shape
         self.shape = images, height * self.unit, width * self.unit, channels  # before pooling
 
-    def channels(self, run: Span) -> "Output":
+    def channels(self, run: Span) -> Output:
         second = self.factors or self.residual
         view, second = (v and v.at(ALL, ALL, ALL, run) for v in (self.view, second))
         assert view and not self.with_moments
