@@ -1,5 +1,6 @@
 """The sizes past which input is refused. docs/formats.md lists them for users."""
 
+from darkpy import cgroups
 from darkpy.errors import LimitError
 
 CFG_BYTES = 1 << 20
@@ -25,13 +26,19 @@ def describe_bytes(count: float) -> str:
     return f"{count:,.1f} TiB"
 
 
-def require_memory(needed: int, remedy: str) -> None:
-    """Refuse an allocation that this machine cannot hold, before the system kills the process."""
-    if needed < 1 << 29:
-        return
+def available_memory() -> int:
+    """What the machine has free, or what this process's container or service has left."""
     import psutil  # slow to import, and small networks never need it
 
-    available = psutil.virtual_memory().available
+    free, left = psutil.virtual_memory().available, cgroups.memory_left()
+    return free if left is None else min(free, left)
+
+
+def require_memory(needed: int, remedy: str) -> None:
+    """Refuse an allocation that this machine cannot hold, before the system kills the process."""
+    if needed < 64 << 20:  # less than Python and NumPy have taken already
+        return
+    available = available_memory()
     if needed > available:
         raise LimitError(
             f"this needs {describe_bytes(needed)} of memory and {describe_bytes(available)} "

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from darkpy.errors import DarkpyError, DownloadError
 from darkpy.formats.cfg import suggest
 from darkpy.formats.files import PathLike, identify_impostor, reason
-from darkpy.jit.cache import cache_root
+from darkpy.jit.store import cache_root
 
 BUNDLED_NAME = "voc"
 BUNDLED_FOLDER = Path(__file__).with_name("bundled")

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from helpers import ROOT
 
 import darkpy
 from darkpy.backends.cpu.plan import BLEND
-from darkpy.jit import cache
+from darkpy.jit import store
 
 SCRIPT = """
 import sys, numpy as np
@@ -49,9 +50,61 @@ def test_the_cache_is_shared_and_survives_damage(tmp_path):
     assert outcome(start(tmp_path)) == ("5.0 False", True)
 
 
-def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path):
+def test_a_cache_that_cannot_be_written_says_so(tmp_path):
     (tmp_path / "cache").touch()
+    printed, notices = start(tmp_path).communicate()
+    assert printed.strip() == "5.0 False"
+    assert f"every run will have to: {tmp_path / 'cache'} cannot be written" in notices
+    assert "DARKPY_CACHE" in notices and "later runs" not in notices
+
+
+def test_a_user_without_a_home_can_run(tmp_path):
+    homeless = "import os; os.path.expanduser = lambda path: path\n"
+    process = start(tmp_path, homeless + SCRIPT, DARKPY_CACHE="", XDG_CACHE_HOME="")
+    printed, notices = process.communicate()
+    assert printed.strip() == "5.0 False"
+    assert sys.platform == "win32" or "no home folder" in notices  # Windows names one itself
+    assert not list(tmp_path.iterdir())
+
+
+def test_code_for_another_processor_is_never_run(tmp_path):
+    another = """
+from darkpy.jit import target
+other = target.current()._replace(cpu="another")
+target.current = lambda: other
+from darkpy.jit import store
+kernel = "darkpy.backends.cpu.kernels.elementwise", "blend", ()
+store.write({kernel: store.ObjectCode([], b"not for this processor")}, other)
+"""
+    outcome(start(tmp_path, another))
+    (foreign,) = tmp_path.glob("cache/kernels/*/*")
     assert outcome(start(tmp_path)) == ("5.0 False", True)
+    (own,) = set(tmp_path.glob("cache/kernels/*/*")) - {foreign}
+    shutil.copy(foreign, own)
+    assert outcome(start(tmp_path)) == ("5.0 False", True)
+
+
+def test_compiling_in_the_process_leaves_its_numba_settings(tmp_path):
+    before = "import sys; sys.frozen = True\n"
+    after = "from numba import config; print(config.OPT + 0, config.DISABLE_JIT)"
+    process = start(tmp_path, before + SCRIPT + after, NUMBA_OPT="2", NUMBA_DISABLE_JIT="1")
+    assert outcome(process) == ("5.0 True\n2 1", True)
+    assert outcome(start(tmp_path)) == ("5.0 False", False)
+
+
+@pytest.mark.parametrize("executable", ["None", "'missing/python'", "'./python_fails'"])
+def test_an_executable_that_is_no_python_is_done_without(tmp_path, executable):
+    failing = tmp_path / "python_fails"
+    failing.write_text("#!/bin/sh\necho no such option >&2; exit 2\n")
+    failing.chmod(0o755)
+    script = f"import sys; sys.executable = {executable}\n" + SCRIPT
+    printed, notices = start(tmp_path, script).communicate()
+    assert printed.strip() == "5.0 True" and "no such option" not in notices
+
+
+def test_a_compilers_failure_is_reported(tmp_path):
+    process = start(tmp_path, SCRIPT.replace('"blend"', '"absent"'))
+    assert "has no attribute 'absent'" in process.communicate()[1] and process.returncode
 
 
 def test_an_edit_to_an_intrinsic_is_never_stale(tmp_path):
@@ -64,17 +117,19 @@ def test_an_edit_to_an_intrinsic_is_never_stale(tmp_path):
     assert outcome(start(tmp_path)) == ("-1.0 False", True)
 
 
-def test_kernels_depend_only_on_digested_source(tmp_path):
+@pytest.mark.parametrize(
+    "folder", sorted(store.PACKAGE.glob("**/kernels")), ids=lambda folder: folder.parent.name
+)
+def test_kernels_depend_only_on_digested_source(tmp_path, folder):
+    package = ".".join(folder.relative_to(store.PACKAGE.parent).parts)
+    modules = [f"{package}.{file.stem}" for file in folder.glob("[!_]*.py")]
     script = f"""
-import importlib, pathlib, sys
-package = pathlib.Path({str(cache.PACKAGE)!r})
-for file in package.glob("**/kernels/*.py"):
-    importlib.import_module(".".join(["darkpy", *file.relative_to(package).with_suffix("").parts]))
-files = [pathlib.Path(m.__file__) for name, m in sys.modules.items() if name.startswith("darkpy")]
-files = [f for f in files if f.stem not in ("__init__", "errors")]
-print(*{{f.parent.relative_to(package).as_posix() for f in files}})
+import sys, darkpy.jit.compiler, {", ".join(modules)}
+print(*(m.__file__ for name, m in sys.modules.items() if name.startswith("darkpy")), sep="\\n")
 """
-    assert set(outcome(start(tmp_path, script))[0].split()) == set(cache.SOURCE_FOLDERS)
+    imported = map(Path, outcome(start(tmp_path, script))[0].splitlines())
+    shaping = {file for file in imported if file.stem not in ("__init__", "errors")}
+    assert shaping <= set(store.source_files(package))
 
 
 def test_kernels_compile_for_aarch64(tmp_path):

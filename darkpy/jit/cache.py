@@ -1,31 +1,26 @@
 """Name a kernel; find its object code in the cache or have it compiled; load it; call it."""
 
-import contextlib
 import ctypes
 import functools
-import hashlib
-import importlib.util
-import json
 import logging
-import os
 import struct
-import threading
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
-import platformdirs
 
-from darkpy.jit import target
+from darkpy.errors import DarkpyError
+from darkpy.jit import store, target
 from darkpy.jit.target import Target
+from darkpy.locks import ForkSafeLock
 
-PACKAGE = Path(__file__).parents[1]
-# Everything that compiled code can depend on; the import check keeps kernels inside these.
-SOURCE_FOLDERS = "jit", "backends/cpu/kernels", "layers/heads/kernels", "vision/kernels"
 ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
+COMPILING = "Compiling kernels for this processor; later runs load them from a cache."
+COMPILING_EACH_RUN = (
+    "Compiling kernels for this processor, as every run will have to: {}. "
+    "Set DARKPY_CACHE to a writable folder, or to one that `darkpy compile` has filled."
+)
 
 log = logging.getLogger("darkpy")
 
@@ -87,47 +82,63 @@ def common(kernel: Kernel) -> Kernel:
 class _Loader:
     loaded: ClassVar[dict[tuple[Target, Kernel], Code]] = {}
     common: ClassVar[list[Kernel]] = []
-    lock = threading.Lock()
-    announced = False
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_Loader.lock.acquire,
-        after_in_parent=_Loader.lock.release,
-        after_in_child=_Loader.lock.release,
-    )
+    announced: ClassVar[set[str]] = set()
+    lock = ForkSafeLock()
 
 
 def load(kernels: Iterable[Kernel]) -> None:
     """Make `kernels` callable, compiling side by side those that the cache lacks."""
-    machine = target.current()
     with _Loader.lock:
+        machine = target.current()
         missing = _load_cached(kernels, machine)
         if not missing:
             return
-        from darkpy.jit.workshop import compile_all
+        from darkpy.jit.compiler_pool import compile_all
 
-        if not _Loader.announced:
-            log.warning("Compiling kernels for this processor; later runs load them from a cache.")
-            _Loader.announced = True
+        obstacle = store.why_unwritable(missing[0], machine)
+        _announce(obstacle)
         missing = list(dict.fromkeys(missing + _load_cached(_Loader.common, machine)))
-        compiled = compile_all(missing)
-        unchanged = _digest.__wrapped__(machine) == _digest(machine)  # no upgrade since we started
-        for kernel, (kinds, image) in compiled:
-            if unchanged:
-                _write(_path(kernel, machine), json.dumps(kinds).encode() + b"\n" + image)
-            _link(kernel, machine, kinds, image)
+        compiled = compile_all(missing, machine)
+        if not obstacle:
+            _announce(store.write(compiled, machine))
+        for kernel in missing:
+            _link(kernel, machine, compiled[kernel])
+
+
+def fill(kernels: Iterable[Kernel]) -> int:
+    """See that the cache holds `kernels` and all that are loaded. Returns how many that makes."""
+    from darkpy.jit.compiler_pool import compile_all
+
+    with _Loader.lock:
+        machine = target.current()
+        loaded = [kernel for its_machine, kernel in _Loader.loaded if its_machine == machine]
+        wanted = dict.fromkeys([*kernels, *_Loader.common, *loaded])
+        if missing := [kernel for kernel in wanted if not store.read(kernel, machine)]:
+            obstacle = store.why_unwritable(missing[0], machine)
+            if not obstacle:
+                _announce(None)
+                obstacle = store.write(compile_all(missing, machine), machine)
+            if obstacle:
+                raise DarkpyError(f"{obstacle}; set DARKPY_CACHE to a writable folder")
+        return len(wanted)
+
+
+def _announce(obstacle: str | None) -> None:
+    """Say once why the program waits, and whether it will have to again."""
+    notice = COMPILING_EACH_RUN.format(obstacle) if obstacle else COMPILING
+    if notice not in _Loader.announced:
+        _Loader.announced.add(notice)
+        log.warning("%s", notice)
 
 
 def _load_cached(kernels: Iterable[Kernel], machine: Target) -> list[Kernel]:
+    """Returns those that the cache lacks."""
     missing = []
     for kernel in dict.fromkeys(kernels):
         if (machine, kernel) in _Loader.loaded:
             continue
-        if payload := _read(_path(kernel, machine)):
-            header, _, image = payload.partition(b"\n")
-            _link(kernel, machine, json.loads(header), image)
+        if stored := store.read(kernel, machine):
+            _link(kernel, machine, stored)
         else:
             missing.append(kernel)
     return missing
@@ -135,57 +146,17 @@ def _load_cached(kernels: Iterable[Kernel], machine: Target) -> list[Kernel]:
 
 @functools.cache
 def _jit() -> Any:
+    """LLVM's ORC, which raises on a missing symbol, where MCJIT crashes."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()  # ORC raises on a missing symbol, where MCJIT crashes
+    # Arm code reaches its constants only within 4 GiB. JITLink maps an object in one piece, where
+    # the default linker maps each section apart, and aborts if they land too far from each other.
+    arm = llvm.get_process_triple().startswith(("aarch64", "arm64"))
+    return llvm.create_lljit_compiler(use_jit_link=arm)
 
 
-def _link(kernel: Kernel, machine: Target, kinds: list[Any], image: bytes) -> None:
-    builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+def _link(kernel: Kernel, machine: Target, code: store.ObjectCode) -> None:
+    builder = llvm.JITLibraryBuilder().add_object_img(code.image).add_current_process()
     library = builder.export_symbol("entry").link(_jit(), f"kernel{len(_Loader.loaded)}")
-    _Loader.loaded[machine, kernel] = Code(
-        kinds, library["entry"], ENTRY(library["entry"]), library
-    )
-
-
-@functools.cache
-def _digest(machine: Target) -> str:
-    """Covers the kernels' source, the processor and the versions of Numba and llvmlite."""
-    numba = importlib.util.find_spec("numba")
-    assert numba is not None and numba.origin is not None
-    files = [Path(numba.origin).with_name("_version.py")]
-    files += [file for folder in SOURCE_FOLDERS for file in sorted((PACKAGE / folder).glob("*.py"))]
-    digest = hashlib.sha256(repr((machine, llvmlite.__version__)).encode())
-    for file in files:
-        digest.update(file.name.encode() + file.read_bytes())
-    return digest.hexdigest()[:24]
-
-
-def cache_root() -> Path:
-    return Path(os.environ.get("DARKPY_CACHE") or platformdirs.user_cache_dir("darkpy"))
-
-
-def _path(kernel: Kernel, machine: Target) -> Path:
-    name = "-".join(map(str, (kernel.module, kernel.name, *kernel.variant)))
-    return Path(cache_root(), "kernels", _digest(machine), name + ".code")
-
-
-def _checksum(path: Path, payload: bytes) -> bytes:
-    return hashlib.sha256(f"{path.parent.name}/{path.name}".encode() + payload).digest()
-
-
-def _read(path: Path) -> bytes | None:
-    """The payload, if it is whole: one flipped bit in object code can give wrong results."""
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    return stored[32:] if stored[:32] == _checksum(path, stored[32:]) else None
-
-
-def _write(path: Path, payload: bytes) -> None:
-    partial = path.with_suffix(f".{os.getpid()}.partial")
-    with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(_checksum(path, payload) + payload)
-        partial.replace(path)
+    address = library["entry"]
+    _Loader.loaded[machine, kernel] = Code(code.kinds, address, ENTRY(address), library)

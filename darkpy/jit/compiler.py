@@ -1,22 +1,23 @@
 """Turn kernels into self-contained object code.
 
-This runs as a process of its own, so that a program that uses darkpy neither imports Numba nor
-has its Numba settings changed. It answers pickled requests from stdin until that closes.
-Tested with Numba 0.68.
+`compiler_pool` runs this in processes of their own where it can, so that a program that uses
+darkpy need not import Numba. Tested with Numba 0.68.
 """
 
+import contextlib
 import importlib
-import pickle
-import sys
+from collections.abc import Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import config
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 
 from darkpy.jit.emit import FLOAT, INT32, INT64
-from darkpy.jit.language import TARGET
 from darkpy.jit.target import Target
 
 _MATHS = "exp", "log", "pow", "atan", "sqrt", "floor", "ceil"
@@ -25,6 +26,21 @@ C_LIBRARY = {"memcpy", "memmove", "memset", *_MATHS, *(name + "f" for name in _M
 # Unrolling a loop whose sums already fill the registers only makes them spill.
 llvm.set_option("", "-unroll-runtime=false")
 llvm.set_option("", "-unroll-allow-partial=false")
+
+
+@contextlib.contextmanager
+def our_numba_settings() -> Iterator[None]:
+    """For when the program that we run in has settings of its own, which it then gets back."""
+    # Each kernel is optimised whole further on, so Numba's own passes would only add time.
+    ours = {"OPT": config._OptLevel(0), "BOUNDSCHECK": None, "DISABLE_JIT": 0}
+    with global_compiler_lock:
+        _ = cpu_target.target_context  # made once for the process, so it must not see ours
+        theirs = {name: getattr(config, name) for name in ours}
+        vars(config).update(ours)
+        try:
+            yield
+        finally:
+            vars(config).update(theirs)
 
 
 def numba_type(kind: Any) -> Any:
@@ -72,15 +88,15 @@ def entry_point(compiled: Any, kinds: list[Any]) -> ir.Module:
 
 def compile_kernel(module_name: str, name: str, variant: tuple[Any, ...], target: Target) -> Any:
     """Return the kernel's argument kinds and its object code."""
-    kernel = getattr(importlib.import_module(module_name), name)
-    if variant:
-        kernel = kernel(*variant)
-    signature = tuple(map(numba_type, kernel.argument_kinds))
-    kernel.compile(signature)
-    compiled = kernel.overloads[signature]
-
-    module = llvm.parse_assembly(compiled.library.get_llvm_str())
-    module.link_in(llvm.parse_assembly(str(entry_point(compiled, kernel.argument_kinds))))
+    with our_numba_settings():
+        kernel = getattr(importlib.import_module(module_name), name)
+        if variant:
+            kernel = kernel(*variant)
+        signature = tuple(map(numba_type, kernel.argument_kinds))
+        kernel.compile(signature)
+        compiled = kernel.overloads[signature]
+        module = llvm.parse_assembly(compiled.library.get_llvm_str())
+        module.link_in(llvm.parse_assembly(str(entry_point(compiled, kernel.argument_kinds))))
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, jit=True
     )
@@ -97,15 +113,3 @@ def compile_kernel(module_name: str, name: str, variant: tuple[Any, ...], target
         raise RuntimeError(f"{name} needs {sorted(foreign)}, which cached code cannot call")
     kinds = [kind if isinstance(kind, str) else list(kind) for kind in kernel.argument_kinds]
     return kinds, machine.emit_object(module)
-
-
-def serve() -> None:
-    replies, sys.stdout = sys.stdout.buffer, sys.stderr
-    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        module, name, variant = pickle.load(sys.stdin.buffer)
-        pickle.dump(compile_kernel(module, name, variant, TARGET), replies)
-        replies.flush()
-
-
-if __name__ == "__main__":
-    serve()

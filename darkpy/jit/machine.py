@@ -1,36 +1,56 @@
 """How many cores this process may use, and how much cache each has."""
 
-import contextlib
+import ctypes
 import functools
 import math
 import os
+import struct
+import sys
 from pathlib import Path
+
+from darkpy import cgroups
+
+ASSUMED_CACHE = 1 << 20  # bytes, where the system does not say
+SMALLEST_CACHE, LARGEST_CACHE = 1 << 18, 1 << 21  # larger ones are shared between cores
 
 
 def allowed_cores() -> set[int]:
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
-    return set(range(os.cpu_count() or 1))
+    return set(range(os.process_cpu_count() or 1))
 
 
 @functools.cache
 def usable_cores() -> int:
-    """The cores in the affinity mask, less whatever a container's quota withholds."""
+    """The cores in the affinity mask, less what a container or a service manager withholds."""
     cores = len(allowed_cores())
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup 2, 1
-        with contextlib.suppress(OSError, ValueError):
-            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files)
-            quota, period = map(int, text.split())
-            if quota > 0:
-                return min(cores, math.ceil(quota / period))
-    return cores
+    return min(cores, math.ceil(cgroups.cpu_quota() or cores))
 
 
 @functools.cache
 def cache_floats() -> int:
-    """The float32 values that fit in one core's level-2 cache; 1 MiB where the system won't say."""
-    try:
-        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
-        return min(max(int(size.strip().removesuffix("K")), 256), 2048) * 256
-    except OSError, ValueError:
-        return 1 << 18
+    """The float32 values that fit in one core's level-2 cache."""
+    return min(max(level2_bytes() or ASSUMED_CACHE, SMALLEST_CACHE), LARGEST_CACHE) // 4
+
+
+if sys.platform == "win32":
+
+    def level2_bytes() -> int | None:
+        # A SYSTEM_LOGICAL_PROCESSOR_INFORMATION, as its relationship, cache level and cache size.
+        record, relation_cache = struct.Struct("8x i 4x B 3x I 8x"), 2
+        records = ctypes.create_string_buffer(1024 * record.size)  # for 64 processors at most
+        length = ctypes.c_ulong(len(records))
+        if not ctypes.windll.kernel32.GetLogicalProcessorInformation(records, ctypes.byref(length)):
+            return None
+        rows = record.iter_unpack(records.raw[: length.value])
+        sizes = (size for kind, level, size in rows if kind == relation_cache and level == 2)
+        return next(sizes, None)
+
+else:
+
+    def level2_bytes() -> int | None:
+        try:
+            size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text("ascii")
+            return int(size.strip().removesuffix("K")) << 10
+        except OSError, ValueError:
+            return None

@@ -2,6 +2,13 @@
 
 `program.py` writes the table. A step is a set of independent tasks, and ends when all are done. A
 task is a run of rows. For each row, each of the step's calls is made with that row's arguments.
+
+Memory order matters on Arm. Every atomic here is sequentially consistent, and all else that
+threads share is handed over by one of three pairs:
+- The job, its table and its input are written before JOB is, and read after JOB is loaded.
+- A task's results are written before its step's `done` is added to, and read after that is full.
+- A worker adds to HELPERS and then loads JOB; thread 0 clears JOB and then loads HELPERS. So one
+  sees the other, and the job outlives its helpers. Acquire and release alone would not ensure that.
 """
 
 from typing import Any
@@ -155,6 +162,8 @@ def pause(typing: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         if TARGET.x86:
             emit.call(builder, "llvm.x86.sse2.pause", ir.VoidType(), [])
+        elif TARGET.triple.startswith(("aarch64", "arm64")):  # its `yield` takes no time at all
+            emit.call(builder, "llvm.aarch64.isb", ir.VoidType(), [INT32(15)])
 
     return types.void(), generate
 
