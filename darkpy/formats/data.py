@@ -1,14 +1,19 @@
 """The .data file, and the names and image lists that it points to."""
 
+import itertools
 import os
 import re
 import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 
 from darkpy import limits
 from darkpy.errors import DataError
-from darkpy.formats.cfg import INTEGER, Option, log
+from darkpy.formats.cfg import INTEGER, Option, log, suggest
 from darkpy.formats.files import read_lines, require_legible
+
+KEYS = """backup classes difficult eval labels names pretrained results savelast saveweights test
+    test_difficult top train train_difficult valid"""
 
 
 class DataFile:
@@ -16,6 +21,7 @@ class DataFile:
         """With `lines`, `path` only names them."""
         self.path = path
         self.options: dict[str, Option] = {}
+        self._files: dict[str, Path] = {}  # so that a choice between two places is told once
         for number, raw in enumerate(lines or read_lines(path, limits.CFG_BYTES, DataError), 1):
             line = re.sub(r"^\s*[#;].*|\s#(\s.*|$)", "", raw).strip()  # a path may hold a #
             key, equals, value = (part.strip() for part in line.partition("="))
@@ -26,6 +32,18 @@ class DataFile:
                 log.warning("%s:%d: duplicate key %s; keeping the first", path, number, key)
             elif value:
                 self.options[key.lower()] = Option(value, number)
+                if key.lower() not in KEYS.split():
+                    hint = suggest(key.lower(), KEYS.split())
+                    hint = f"; {hint}" if hint.endswith("?") else ""
+                    log.warning("%s:%d: %s has no effect%s", path, number, key, hint)
+
+    def refuse(self, key: str, remedy: str) -> None:
+        """For a key with which Darknet would give another result."""
+        if key in self.options:
+            raise DataError(
+                f"{self.path}:{self.options[key].line}: darkpy does not support {key} here, "
+                f"and it changes the result; {remedy}"
+            )
 
     def text(self, key: str, default: str) -> str:
         return self.options[key].value if key in self.options else default
@@ -44,6 +62,8 @@ class DataFile:
     def file(self, key: str) -> Path:
         if key not in self.options:
             raise DataError(f"{self.path}: add a line `{key} = FILE`")
+        if key in self._files:
+            return self._files[key]
         value, line = self.options[key]
         found = locate(value, self.path) or locate(value.partition(" #")[0], self.path)
         if not found:
@@ -51,6 +71,7 @@ class DataFile:
                 f"{self.path}:{line}: {key}: "
                 f"no file {value!r} in the working directory or beside this one"
             )
+        self._files[key] = found
         return found
 
     def names(self) -> tuple[Path, list[str]] | None:
@@ -66,7 +87,10 @@ class DataFile:
         """Where checkpoints go. A relative folder that exists nowhere yet is in the working one."""
         value = _spellings(self.text("backup", "backup"))[0]
         beside = self.path.parent / value
-        return beside if os.path.isdir(beside) and not os.path.isdir(value) else Path(value)
+        folders = _distinct(filter(os.path.isdir, (value, str(beside))))
+        if len(folders) > 1:
+            _tell_choice(value, folders)
+        return Path(folders[0] if folders else value)
 
 
 def _spellings(text: str) -> list[str]:
@@ -80,11 +104,40 @@ def _spellings(text: str) -> list[str]:
 
 def locate(text: str, *referrers: Path, cwd: bool = True) -> Path | None:
     """Look in the working directory, as Darknet does, then beside each file that led here."""
+    found = _matches(text, _search_folders(referrers, cwd))
+    if len(found) > 1:
+        _tell_choice(text, found)
+    return Path(found[0]) if found else None
+
+
+def _search_folders(referrers: Iterable[Path], cwd: bool = True) -> list[str]:
+    folders: dict[str, str] = {}
     for folder in [""] * cwd + [os.path.dirname(referrer) for referrer in referrers]:
-        for spelling in _spellings(text):
-            if os.path.isfile(candidate := os.path.join(folder, spelling)):
-                return Path(candidate)
-    return None
+        folders.setdefault(os.path.realpath(folder), folder)
+    return list(folders.values())
+
+
+def _matches(text: str, folders: list[str]) -> list[str]:
+    """The different files that a path could mean, in the order of `folders`."""
+    found: list[str] = []
+    spellings = _spellings(text)
+    for folder in folders:
+        candidates = (os.path.join(folder, spelling) for spelling in spellings)
+        found += itertools.islice(filter(os.path.isfile, candidates), 1)
+    return _distinct(found)
+
+
+def _distinct(paths: Iterable[str]) -> list[str]:
+    kept: list[str] = []
+    for path in dict.fromkeys(paths):
+        if not any(os.path.samefile(path, other) for other in kept):
+            kept.append(path)
+    return kept
+
+
+def _tell_choice(text: str, found: list[str], remark: str = "") -> None:
+    taken, other = map(os.path.abspath, found[:2])
+    log.warning("%s is in two places: taking %s, not %s%s", text.strip(), taken, other, remark)
 
 
 def read_names(path: Path) -> list[str]:
@@ -105,16 +158,21 @@ def read_names(path: Path) -> list[str]:
 
 def read_list(path: Path, data_path: Path, faults: list[str]) -> list[Path]:
     """The images that a list names. Those that do not exist are added to `faults`."""
-    images = []
+    images, ambiguous = [], []
+    folders = _search_folders([path, data_path])
     lines = read_lines(path, limits.LIST_BYTES, DataError)
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         require_legible(path, number, line)
-        if image := locate(line, path, data_path):
-            images.append(image)
+        if found := _matches(line, folders):
+            images.append(Path(found[0]))
+            if len(found) > 1:
+                ambiguous.append((line, found))
         else:
             faults.append(f"{path}:{number}: no such image: {line.strip()[:300]!r}")
+    if ambiguous:
+        _tell_choice(*ambiguous[0], f"; {len(ambiguous)} of the images in {path} are like this")
     if not any(map(str.strip, lines)):
         faults.append(f"{path}: the list is empty; write one image path on each line")
     return images

@@ -101,7 +101,7 @@ def detector_sample(
     return np.concatenate(found)
 
 
-def final_boxes(boxes: Array, size: tuple[int, ...], most: int, rng: Random) -> Array:
+def final_boxes(boxes: Array, size: tuple[int, ...], most: int | None, rng: Random) -> Array:
     """Clip, drop those under a pixel of `size` (height, width), shuffle; as centres and sizes."""
     truth = np.column_stack([to_centres(boxes[:, :4].clip(0, 1)), boxes[:, 4]]).astype(np.float32)
     return rng.permutation(truth[(truth[:, 2:4] * size[::-1] >= 1).all(1)])[:most]

@@ -8,9 +8,11 @@ from numpy.typing import NDArray
 from darkpy.formats.cfg import Section
 from darkpy.formats.tree import read_map
 from darkpy.graph.ops import Array
+from darkpy.jit.cache import Kernel
 from darkpy.layers.builder import Builder
-from darkpy.layers.heads.base import DetectionHead, Slots, cell_corners, sigmoid
+from darkpy.layers.heads.base import DetectionHead, Slots, cell_corners, cells_of, sigmoid
 
+ANCHORS_TAKING = Kernel("darkpy.layers.heads.kernels.yolo", "anchors_taking")
 # Nearly every cell is empty. Starting there spares short runs their first hundreds of iterations.
 OBJECTNESS_BIAS = -4.0
 LARGEST_EXPONENT = 20  # keeps a wild prediction's size finite
@@ -19,8 +21,9 @@ LARGEST_EXPONENT = 20  # keeps a wild prediction's size finite
 class AnchoredHead(DetectionHead):
     activated = False  # the layer before has applied the sigmoid
     corner = 0  # -1 or 1 if a slot locates its box's top left or bottom right corner
+    similarity = 1.0, 0.0  # iou_thresh and its kind: when an anchor besides the best takes a box
 
-    def __init__(self, section: Section, net: Builder, pjreddie_most: int) -> None:
+    def __init__(self, section: Section, net: Builder) -> None:
         super().__init__(section, classes=20)
         self.class_map = read_map(section, self.classes)
         count = section.integer("num", 1, 1, 1 << 12)
@@ -33,7 +36,6 @@ class AnchoredHead(DetectionHead):
         self.anchors = np.array(anchors[: 2 * count], np.float32).reshape(count, 2)
         self.mask = np.arange(count)  # the anchors that this head uses
         self.grid = np.array(net.previous(section).shape[:0:-1], np.float32)  # (columns, rows)
-        self.most_boxes = section.integer("max", pjreddie_most if net.pjreddie else 200, 1)
         self.multi_scale = section.number("random", 0, 0, 8)
 
     def require_channels(self, net: Builder, anchors: int) -> None:
@@ -64,6 +66,13 @@ class AnchoredHead(DetectionHead):
         floor = threshold if self.activated else logit_below(threshold)
         places = np.flatnonzero(values[:, self.box_values] > floor)
         return Slots(values[places], places)
+
+    def places_for(self, truth: Array) -> NDArray[np.int64]:
+        taken = np.zeros((len(truth), len(self.mask)), np.int64)
+        ANCHORS_TAKING(taken, truth, self.anchors, self.mask, *self.similarity)
+        points = truth[:, :2] + truth[:, 2:4] * (self.corner / 2)
+        cells = cells_of(points, *map(int, self.grid))
+        return np.where(taken, cells[:, None] * len(self.mask) + np.arange(len(self.mask)), -1)
 
     def squash(self, values: Array) -> Array:
         return values if self.activated else sigmoid(values)

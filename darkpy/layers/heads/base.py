@@ -42,7 +42,6 @@ class DetectionHead(ABC):
     """
 
     nms_exponent = 0.0  # see `vision.boxes.suppress`
-    most_boxes = 200
     box_values = 4  # before a slot's objectness
     tree: Tree | None = None
     class_map: NDArray[np.int64] | None = None  # the network's class for each of a data set's
@@ -54,6 +53,7 @@ class DetectionHead(ABC):
         self.jitter = section.number("jitter", 0.2, 0, 0.4999)
         self.resize = section.positive("resize", 1)
         self.multi_scale = 0.0
+        self.most_boxes = section.integer("max", 0, 1) or None  # in one training image
 
     @property
     def slot_size(self) -> int:
@@ -92,6 +92,10 @@ class DetectionHead(ABC):
         )
 
     @abstractmethod
+    def places_for(self, truth: Array) -> NDArray[np.int64]:
+        """[objects, choices]: the slots that the loss would teach with each box; -1 for none."""
+
+    @abstractmethod
     def loss(self, delta: Array, raw: Array, truths: list[Array], seen: int) -> float:
         """As `Loss.loss`. Each image's truth is [objects, 5]: centre, size and class."""
 
@@ -112,6 +116,13 @@ def softmax(x: Array) -> Array:
 def cell_corners(cells: NDArray[np.int64], columns: int) -> Array:
     """[cells, (column, row)]."""
     return np.array(np.divmod(cells, columns)[::-1], np.float32).T
+
+
+def cells_of(points: Array, columns: int, rows: int) -> NDArray[np.int64]:
+    """The number of the cell that holds each (x, y), counting along the rows."""
+    cells = (points * (columns, rows)).astype(np.int64).clip(0, (columns - 1, rows - 1))
+    numbers: NDArray[np.int64] = cells[:, 1] * columns + cells[:, 0]
+    return numbers
 
 
 def squares(x: Array) -> float:

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from darkpy.formats.cfg import Section
 from darkpy.graph.graph import Value
@@ -13,6 +14,7 @@ from darkpy.layers.heads.base import (
     DetectionHead,
     Slots,
     cell_corners,
+    cells_of,
     loss_scales,
     softmax,
     squares,
@@ -37,7 +39,6 @@ class Detection(DetectionHead):
         if self.forced and self.num < 2:
             raise section.error("forced", "needs num=2 or more")
         self.scales = loss_scales(section)
-        self.most_boxes = section.integer("max", self.most_boxes, 1)
         needed, found = (
             self.side**2 * (self.classes + 5 * self.num),
             net.previous(section).shape.size,
@@ -84,6 +85,10 @@ class Detection(DetectionHead):
 
     def scores(self, values: Array, hier: float | None = 0.5) -> Array:
         return values[..., 4:5] * values[..., 5:]
+
+    def places_for(self, truth: Array) -> NDArray[np.int64]:
+        """A cell learns one object, whichever of its boxes takes it."""
+        return self.num * cells_of(truth[:, :2], self.side, self.side)[:, None]
 
     def loss(self, delta: Array, raw: Array, truths: list[Array], seen: int) -> float:
         rng = np.random.default_rng(seen) if self.random and seen < RANDOM_IMAGES else None

@@ -21,7 +21,7 @@ def build(section: Section, net: Builder) -> tuple[Value, Region]:
 
 class Region(AnchoredHead):
     def __init__(self, section: Section, net: Builder) -> None:
-        super().__init__(section, net, pjreddie_most=30)
+        super().__init__(section, net)
         section.integer("coords", 4, 4, 4)
         section.refuse("background", "classfix")
         net.refuse_training(section, "focal_loss")

@@ -21,7 +21,7 @@ def build(section: Section, net: Builder) -> tuple[Value, Yolo]:
 
 class Yolo(AnchoredHead):
     def __init__(self, section: Section, net: Builder) -> None:
-        super().__init__(section, net, pjreddie_most=90)
+        super().__init__(section, net)
         mask = section.integers("mask") or range(len(self.anchors))
         if max(mask) >= len(self.anchors):
             cause = f"num={len(self.anchors)} gives anchors 0 to {len(self.anchors) - 1}; raise num"
@@ -74,6 +74,7 @@ class Yolo(AnchoredHead):
             corner=CORNERS[point],
         )
         self.activated, self.corner = bool(self.options.activated), CORNERS[point]
+        self.similarity = self.options.iou_thresh, self.options.iou_thresh_kind
         section.asked |= {"thresh", "nms_threshold"}  # OpenCV's, which `compat.dnn` reads
         self.delta_normalizer = section.number("delta_normalizer", 1)
         self.show_details = section.flag("show_details", True) and not gaussian

@@ -2,7 +2,7 @@
 
 import math
 
-from darkpy.jit.language import Floats1, Floats2, Floats4, Ints1, inline, kernel
+from darkpy.jit.language import Floats1, Floats2, Floats4, Ints1, Ints2, inline, kernel
 from darkpy.layers.heads.kernels.common import best_truth, cell_of, centred, sigmoid
 from darkpy.layers.heads.kernels.options import GIOU, IOU, MSE, YoloOptions
 from darkpy.layers.heads.kernels.overlap import measure, overlap_deltas
@@ -158,25 +158,51 @@ def _judge_slot(
 
 
 @inline
+def _best_anchor(anchors: Floats2, shape: Box) -> int:
+    best, best_overlap = 0, 0.0
+    for anchor in range(len(anchors)):
+        overlap = iou(centred(anchors[anchor, 0], anchors[anchor, 1]), shape)
+        if overlap > best_overlap:
+            best, best_overlap = anchor, overlap
+    return best
+
+
+@inline
+def _is_similar(anchor: Floats1, shape: Box, iou_thresh: float, kind: float) -> bool:
+    return iou_thresh < 1 and measure(centred(anchor[0], anchor[1]), shape, kind) > iou_thresh
+
+
+@kernel
+def anchors_taking(
+    taken: Ints2,  # [truths, len(mask)]: 1 where the loss would assign the truth to the anchor
+    truths: Floats2,
+    anchors: Floats2,
+    mask: Ints1,
+    iou_thresh: float,
+    iou_thresh_kind: float,
+) -> None:
+    for row in range(len(truths)):
+        shape = centred(truths[row, 2], truths[row, 3])
+        best = _best_anchor(anchors, shape)
+        for index in range(len(mask)):
+            similar = _is_similar(anchors[mask[index]], shape, iou_thresh, iou_thresh_kind)
+            taken[row, index] = mask[index] == best or similar
+
+
+@inline
 def _assign_truth(
     delta: Floats4, totals: Floats1, raw: Floats4, truth: Box, label: int, anchors: Floats2,
     mask: Ints1, weight: float, options: YoloOptions,
 ) -> None:  # fmt: skip
     """The best anchor of all the heads' takes the truth, then any other above iou_thresh."""
     shape = centred(truth[2], truth[3])
-    best, best_overlap = 0, 0.0
-    for anchor in range(len(anchors)):
-        overlap = iou(centred(anchors[anchor, 0], anchors[anchor, 1]), shape)
-        if overlap > best_overlap:
-            best, best_overlap = anchor, overlap
+    best = _best_anchor(anchors, shape)
     point = _point(truth, options)
     x, y = cell_of(point[0], raw.shape[1]), cell_of(point[1], raw.shape[0])
     for index in range(len(mask)):
         size, slot, slot_delta = anchors[mask[index]], raw[y, x, index], delta[y, x, index]
-        similar = (
-            measure(centred(size[0], size[1]), shape, options.iou_thresh_kind) > options.iou_thresh
-        )
-        if mask[index] == best or (similar and options.iou_thresh < 1):
+        similar = _is_similar(size, shape, options.iou_thresh, options.iou_thresh_kind)
+        if mask[index] == best or similar:
             cell = x, y, raw.shape[1], raw.shape[0]
             totals[2] += _pull_box(slot_delta, slot, truth, cell, size, weight, options)
             totals[3] += 1
