@@ -185,7 +185,7 @@ def test_empty_overshooting_and_flat_boxes(tmp_path):
 @pytest.mark.parametrize(
     ("name", "message"),
     [("pixels", ":1: these look like pixels"), ("class-too-big", ":2: class 2 is not one of the 2"),
-     ("class-names", ":1: 'box' is not a number"), ("polygon", ":1: 9 values")],
+     ("class-names", ":1: 'box' is not a number")],
 )  # fmt: skip
 def test_bad_labels_name_file_line_and_cause(name, message):
     (fault,) = labels_of(AWKWARD / f"labels/{name}.txt")[1]

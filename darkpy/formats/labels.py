@@ -21,6 +21,7 @@ LARGEST_SIDE = 1.5  # of the image's; rounding and sloppy boxes overshoot, but n
 class Labels(NamedTuple):
     boxes: NDArray[np.float32]  # [objects, 5]: centre x and y, width, height, class
     empty: list[int]  # lines whose box has no area, and was dropped
+    polygons: int = 0  # lines that were reduced to their extent
 
 
 def find_label(image: Path) -> Path | None:
@@ -33,21 +34,25 @@ def find_label(image: Path) -> Path | None:
             candidates += [
                 os.sep.join([*parts[:at], name, *parts[at + 1 :]]) for name in ("labels", "Labels")
             ]
+    parent, name = os.path.split(stem)
     for folder in IMAGE_FOLDERS:
-        stem = stem.replace(folder, "labels", 1)
-    for candidate in [*candidates, stem]:
+        parent = parent.replace(folder, "labels", 1)
+    for candidate in [*candidates, os.path.join(parent, name)]:
         for suffix in ".txt", ".TXT":
             if os.path.isfile(candidate + suffix):
                 return Path(candidate + suffix)
     return None
 
 
-def read_labels(path: Path, classes: int, faults: list[str], boxless: bool = False) -> Labels:
+def read_labels(
+    path: Path, classes: int, faults: list[str], boxless: bool = False, keypoint_values: int = 0
+) -> Labels:
     """Boxes are clipped to the image. Each line that cannot be trusted is added to `faults`.
 
     With `boxless`, an empty box in the top left corner labels the whole image, as in YOLO9000.
+    A line may have `keypoint_values` after its box. Other long lines are polygons.
     """
-    rows, empty = [], []
+    rows, empty, polygons = [], [], 0
     try:
         lines = read_lines(path, limits.LABEL_BYTES, DataError)
     except DarkpyError as problem:
@@ -55,17 +60,22 @@ def read_labels(path: Path, classes: int, faults: list[str], boxless: bool = Fal
         lines = []
     for number, line in enumerate(lines, 1):
         try:
-            row = _parse(line, classes)
+            values = _numbers(line)
+            if not values:
+                continue
+            if _is_polygon(values, keypoint_values):
+                values, polygons = _extent(values), polygons + 1
+            row = _checked(values[:5], classes)
         except ValueError as problem:
             faults.append(f"{path}:{number}: {problem}")
             continue
-        if row and row[2] > 0 and row[3] > 0:
+        if row[2] > 0 and row[3] > 0:
             rows.append(row)
-        elif row and boxless and not any(row[:4]):
+        elif boxless and not any(row[:4]):
             rows.append((*[NO_BOX] * 4, row[4]))
-        elif row:
+        else:
             empty.append(number)
-    return Labels(np.array(rows, np.float32).reshape(-1, 5), empty)
+    return Labels(np.array(rows, np.float32).reshape(-1, 5), empty, polygons)
 
 
 def format_labels(boxes: NDArray[np.float32], decimals: int = 7) -> str:
@@ -93,26 +103,48 @@ def save_labels(
     return True
 
 
-def _parse(line: str, classes: int) -> tuple[float, ...] | None:
+def _numbers(line: str) -> list[float]:
     line = line.partition("#")[0].replace('"', "").strip().strip(",;")
     fields = [field for field in re.split(r"\s*;\s*|,?\s+,?", line) if field]
     # With another separator present, a comma is a decimal mark.
     fields = line.split(",") if len(fields) == 1 else [field.replace(",", ".") for field in fields]
-    if not fields:
-        return None
-    if len(fields) != 5:
-        hint = "; darkpy reads boxes, not polygons" if len(fields) > 6 else ""
-        raise ValueError(f"{len(fields)} values where 5 are needed: class cx cy w h{hint}")
     for position, field in enumerate(fields):
         if not NUMBER.fullmatch(field):
             hint = "" if position else "; give the class's number, counting from 0, not its name"
             raise ValueError(f"{field[:30]!r} is not a number{hint}")
-    label, x, y, width, height = map(float, fields)
-    if not (0 <= label < classes and label.is_integer()):
+    return list(map(float, fields))
+
+
+def _is_polygon(values: list[float], keypoint_values: int) -> bool:
+    """False for a box, with or without keypoints after it. Raises for a line that is neither."""
+    extra = values[5:]
+    if len(values) in (5, 5 + keypoint_values):
+        return False
+    paired = len(values) >= 7 and len(values) % 2 == 1
+    # Keypoints may be (x, y, visibility), where visibility is 0, 1 or 2. No polygon holds a 2.
+    visibility = set(extra[2::3])
+    if extra and not len(extra) % 3 and visibility <= {0, 1, 2} and (2 in visibility or not paired):
+        return False
+    if keypoint_values:
         raise ValueError(
-            f"class {fields[0]} is not one of the {classes} classes, 0 to {classes - 1}"
+            f"{len(values)} values where a box and its keypoints are {5 + keypoint_values}"
         )
-    if max(x, y, width, height) > LARGEST_SIDE:
+    if not paired:
+        raise ValueError(f"{len(values)} values where 5 are needed: class cx cy w h")
+    return True
+
+
+def _extent(polygon: list[float]) -> list[float]:
+    label, xs, ys = polygon[0], polygon[1::2], polygon[2::2]
+    left, top, right, bottom = min(xs), min(ys), max(xs), max(ys)
+    return [label, (left + right) / 2, (top + bottom) / 2, right - left, bottom - top]
+
+
+def _checked(values: list[float], classes: int) -> tuple[float, ...]:
+    label, x, y, width, height = values
+    if not (0 <= label < classes and label.is_integer()):
+        raise ValueError(f"class {label:g} is not one of the {classes} classes, 0 to {classes - 1}")
+    if not all(value <= LARGEST_SIDE for value in (x, y, width, height)):
         raise ValueError("these look like pixels; divide them by the image's width and height")
     if min(width, height) < 0:
         raise ValueError("a box cannot have a negative width or height")

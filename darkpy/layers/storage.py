@@ -12,6 +12,7 @@ from darkpy.errors import WeightsError
 from darkpy.formats import weights as weights_format
 from darkpy.graph.ops import Array, Arrays, Parameter
 from darkpy.layers.builder import Stored
+from darkpy.layers.feeders import filters_behind
 from darkpy.layers.heads.base import DetectionHead
 from darkpy.layers.network import Network
 
@@ -30,9 +31,15 @@ def initial_arrays(
                 rng = np.random.default_rng([seed, parameter.layer, *parameter.block.encode()])
                 array += (rng.random(parameter.shape, np.float32) - 0.5) * (2 * spread)
     for index, layer in enumerate(network.layers):
-        biases = Parameter(index - 1, "biases", (layer.output.shape.channels,))
-        if isinstance(layer.head, DetectionHead) and biases in arrays:
-            layer.head.initialise(arrays[biases])
+        if isinstance(layer.head, DetectionHead) and arrays.keys() - network.constants.keys():
+            wanted = np.zeros(layer.output.shape.channels, np.float32)
+            layer.head.initialise(wanted)
+            for (feeder, row), bias in zip(filters_behind(network, index), wanted, strict=False):
+                biases = Parameter(
+                    feeder, "biases", (network.layers[feeder].output.shape.channels,)
+                )
+                if bias and biases in arrays:
+                    arrays[biases][row] = bias
     return arrays
 
 

@@ -79,10 +79,12 @@ def fault_list(source: Path, faults: list[str]) -> str:
 def _read_boxes(
     images: list[Path], data: DataFile, network: Network, faults: list[str]
 ) -> list[Array]:
-    truths, dropped, class_map = [], [], network.class_map
+    truths, dropped, polygons, class_map = [], [], 0, network.class_map
     for image in images:
         if label := find_label(image):
-            boxes, empty = read_labels(label, len(class_map), faults, bool(network.heads[-1].tree))
+            boxless = bool(network.heads[-1].tree)
+            boxes, empty, outlines = read_labels(label, len(class_map), faults, boxless)
+            polygons += outlines
             boxes[:, 4] = class_map[boxes[:, 4].astype(np.int64)]
             dropped += [f"{label}:{line}" for line in empty]
         else:
@@ -92,6 +94,8 @@ def _read_boxes(
                 "an image with no objects needs an empty one"
             )
         truths.append(boxes)
+    if polygons:
+        log.warning("Took the box around each polygon: %d in all", polygons)
     if dropped:
         places = ", ".join(dropped[:5]) + ", ..." * (len(dropped) > 5)
         log.warning(
