@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from darkpy.errors import DarkpyError, DownloadError
 from darkpy.formats.cfg import suggest
 from darkpy.formats.files import PathLike, identify_impostor, reason
+from darkpy.formats.project import find_project
 from darkpy.jit.store import cache_root
 
 BUNDLED_NAME = "voc"
@@ -105,7 +106,7 @@ def is_model(text: PathLike) -> bool:
 
 
 def model_files(model: PathLike) -> tuple[Path, Path]:
-    """The cfg and weights of a folder or a named model, which is downloaded if need be."""
+    """The cfg and weights of a project, a folder, or a named model, downloaded if need be."""
     name, folder = str(model), Path(model)
     if not folder.is_dir():
         if name == BUNDLED_NAME:
@@ -115,6 +116,8 @@ def model_files(model: PathLike) -> tuple[Path, Path]:
         else:
             hint = suggest(name, [BUNDLED_NAME, *PUBLISHED])
             raise DarkpyError(f"{name} is neither a folder nor a model's name; {hint}")
+    if project := find_project(folder):
+        return project.cfg, project.weights()
     found = []
     for suffix in ".cfg", ".weights":
         matches = [path for path in folder.iterdir() if path.suffix.lower() == suffix]

@@ -10,6 +10,7 @@ import numpy as np
 from darkpy.arguments import parse_size
 from darkpy.cli import common
 from darkpy.cli.common import printable
+from darkpy.cli.folders import with_project
 from darkpy.formats.data import DataFile
 from darkpy.projects import create
 from darkpy.projects.anchors import anchor_needs, fit_anchors
@@ -44,13 +45,13 @@ def init(dataset: Path, arguments: tuple[str, ...], named: str | None, **options
 
 
 @click.command(short_help="List a data set's faults, and draw what it holds.")
-@click.argument("arguments", nargs=-1, metavar="DATA [CFG]")
+@click.argument("arguments", nargs=-1, metavar="PROJECT | DATA [CFG]")
 @click.option("--out", type=Path, default="darkpy-check", show_default=True, help="For pictures.")
 def check(arguments: tuple[str, ...], out: Path) -> None:
     """Read every image and label. The exit status is 1 if there are errors."""
     from darkpy.projects.check import check as run
 
-    report = run(**common.sort_files(arguments, "data", "cfg"), out=out)
+    report = run(**common.sort_files(with_project(arguments, "cfg data"), "data", "cfg"), out=out)
     for kind, lines in ("error", report.errors), ("warning", report.warnings):
         for line in lines:
             print(printable(f"{kind}: {line}"))
@@ -62,7 +63,7 @@ def check(arguments: tuple[str, ...], out: Path) -> None:
 
 
 @click.command(short_help="Fit anchors to a data set's boxes.")
-@click.argument("arguments", nargs=-1, metavar="DATA [CFG]")
+@click.argument("arguments", nargs=-1, metavar="PROJECT | DATA [CFG]")
 @click.option("--count", type=int, help="How many [default: as many as the cfg has, or 9].")
 @common.size_option
 @seed_option
@@ -70,7 +71,7 @@ def anchors(arguments: tuple[str, ...], count: int | None, size: str | None, see
     """Print an anchors= line for the training boxes: in pixels, or for [region] in cells."""
     from darkpy.projects.check import network_for
 
-    files = common.sort_files(arguments, "data", "cfg")
+    files = common.sort_files(with_project(arguments, "cfg data"), "data", "cfg")
     data = DataFile(files["data"])
     network = network_for(data, files["cfg"])
     network = network.resized(parse_size(size)) if size else network

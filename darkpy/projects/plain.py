@@ -117,7 +117,7 @@ def _labelled(folder: Folder, splits: dict[Path, str], classes: int) -> list[Sam
     samples = []
     for image, split in splits.items():
         before, label = len(folder.faults), find_label(image)
-        boxes, empty = read_labels(label, classes, folder.faults) if label else (NO_BOXES, [])
+        boxes, empty = read_labels(label, classes, folder.faults)[:2] if label else (NO_BOXES, [])
         folder.empty_boxes += len(empty)
         if len(folder.faults) == before:
             samples.append(Sample(image, split, boxes))
