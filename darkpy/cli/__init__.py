@@ -14,6 +14,8 @@ import click
 from darkpy import __version__
 from darkpy.cli.common import kind_of, printable
 from darkpy.errors import DarkpyError
+from darkpy.formats.addresses import without_secrets
+from darkpy.formats.inputs import guarding_inputs
 
 # Each command's module, imported only when it is used.
 COMMANDS = {
@@ -42,6 +44,9 @@ DARKNET_COMMANDS = {
     "partial": "darknet.others",
 }
 DARKNET_FLAG = r"-[a-z_]{3,}|-i"
+# These rewrite what they read, such as a checkpoint or a project's lists, and keep it safe
+# themselves. Under any other command, no file that has been read can be written.
+REWRITING = {"train", "add", "init", "demo"}
 
 
 def imported(module: str, name: str) -> click.Command:
@@ -64,10 +69,14 @@ class Commands(click.Group):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Darknet's device flags may come before its command."""
+        ctx.meta["words"] = [*args, *(word.partition("=")[2] for word in args if word[:1] == "-")]
         leading = {"-i": 2, "-nogpu": 1}.get(args[0], 0) if args else 0
         return super().parse_args(ctx, args[leading:] + args[:leading])
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        name = args[1] if args[0] in DARKNET_COMMANDS and args[1:2] == ["train"] else args[0]
+        if name not in REWRITING:
+            ctx.with_resource(guarding_inputs())
         as_darknet = args[0] == "detect" and args[1:] and kind_of(args[1]) == "cfg"
         if as_darknet and any(re.fullmatch(DARKNET_FLAG, word) for word in args):
             return args[0], imported("darknet.detector", args[0]), args[1:]
@@ -79,7 +88,11 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except DarkpyError as problem:
-            raise click.ClickException(printable(str(problem))) from None
+            message = without_secrets(str(problem), ctx.meta["words"])
+            raise click.ClickException(printable(message)) from None
+        except click.ClickException as problem:
+            problem.message = without_secrets(problem.message, ctx.meta["words"])  # type: ignore[misc]
+            raise
         except MemoryError:
             raise click.ClickException("out of memory; use a smaller size or batch") from None
         except KeyboardInterrupt:

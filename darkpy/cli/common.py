@@ -1,15 +1,19 @@
 """What the commands share: options, sorting files by kind, and printing users' text."""
 
-import glob
+import contextlib
 import os
 import re
-from collections.abc import Callable, Iterable
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
-from darkpy.errors import DarkpyError
+from darkpy.formats.addresses import is_address
+from darkpy.formats.files import refuse_foreign_model
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 KINDS = {
@@ -68,7 +72,7 @@ def printable(text: str, keep: str = "") -> str:
 
 
 def kind_of(argument: str) -> str | None:
-    if os.path.isdir(argument):
+    if os.path.isdir(argument) or is_address(argument):
         return None
     return next(
         (kind for kind, pattern in KINDS.items() if re.search(pattern, argument.lower())), None
@@ -81,6 +85,7 @@ def sort_files(arguments: Iterable[str], required: str, optional: str = "") -> d
     files: dict[str, Any] = dict.fromkeys(wanted)
     others = []
     for argument in arguments:
+        refuse_foreign_model(argument)
         kind = kind_of(argument)
         if kind == "names" and "names" not in wanted and argument.lower().endswith(".txt"):
             kind = "data"  # a text to learn from
@@ -112,35 +117,21 @@ def with_model(arguments: Iterable[str], model: str | None) -> list[str]:
     """The arguments, and the files that --model stands for."""
     from darkpy.zoo import model_files
 
+    refuse_foreign_model(model or "")
     return [*arguments, *map(str, model_files(model) if model else ())]
 
 
-def expand_sources(sources: list[str], suffixes: set[str], otherwise: set[str]) -> list[str]:
-    """Folders and patterns become the images in them. A missing file stays, to be reported.
-
-    A pattern may also match the `otherwise` suffixes, as may a folder that holds no images.
-    """
-    images = []
-    for source in sources:
-        if os.path.isdir(source):
-            candidates = [
-                os.path.join(source, name)
-                for name in os.listdir(source)
-                if not name.startswith(".")
-            ]
-        elif not os.path.exists(source) and re.search(r"[*?\[]", source) and "://" not in source:
-            candidates = glob.glob(source, recursive=True)
-        else:
-            images.append(source)
-            continue
-        kinds = {path: os.path.splitext(path)[1].lower() for path in sorted(candidates)}
-        found = [path for path, kind in kinds.items() if kind in suffixes]
-        if not (found and os.path.isdir(source)):
-            found = [path for path, kind in kinds.items() if kind in suffixes | otherwise]
-        if not found:
-            raise DarkpyError(f"{source}: no images here ({', '.join(sorted(suffixes))})")
-        images += found
-    return images
+@contextlib.contextmanager
+def tidy_on_termination() -> Iterator[None]:
+    """SIGTERM unwinds the program as Ctrl-C does, so that its files are closed whole."""
+    if threading.current_thread() is not threading.main_thread():  # the only one with signals
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def print_table(header: list[str], rows: list[list[str]], left: int) -> None:

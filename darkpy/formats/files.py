@@ -12,13 +12,53 @@ from typing import BinaryIO
 import webencodings
 
 from darkpy.errors import DarkpyError, DataError, LimitError
+from darkpy.formats.addresses import is_address, public_name
+from darkpy.formats.inputs import note_input, require_not_input
 from darkpy.limits import describe_bytes
 
 PathLike = str | os.PathLike[str]
 
+FOREIGN_MODELS = {
+    ".caffemodel": "Caffe",
+    ".engine": "TensorRT",
+    ".h5": "Keras",
+    ".hef": "Hailo",
+    ".keras": "Keras",
+    ".mlmodel": "Core ML",
+    ".mlpackage": "Core ML",
+    ".onnx": "ONNX",
+    ".param": "ncnn",
+    ".pb": "TensorFlow",
+    ".prototxt": "Caffe",
+    ".pt": "PyTorch",
+    ".pth": "PyTorch",
+    ".rknn": "RKNN",
+    ".safetensors": "safetensors",
+    ".tflite": "TensorFlow Lite",
+    ".torchscript": "PyTorch",
+    ".trt": "TensorRT",
+}
+
+
+def refuse_foreign_model(path: PathLike, error: type[DarkpyError] = DarkpyError) -> None:
+    if kind := FOREIGN_MODELS.get(os.path.splitext(path)[1].lower()):
+        raise error(
+            f"{public_name(path)}: {kind} is a model format that darkpy does not read; "
+            "give a Darknet .cfg file and its .weights"
+        )
+
+
+def admit_input(path: PathLike, error: type[DarkpyError]) -> None:
+    """Every reader calls this before it opens a user's file, which is then safe from outputs."""
+    if is_address(os.fspath(path)):
+        raise error(f"{public_name(path)}: expected a file, not an address; download it first")
+    refuse_foreign_model(path, error)
+    note_input(path)
+
 
 def read_lines(path: Path, limit: int, error: type[DarkpyError]) -> list[str]:
     """The file is UTF-8 unless a byte-order mark says UTF-16."""
+    admit_input(path, error)
     try:
         with path.open("rb") as file:
             raw = file.read(min(limit, os.fstat(file.fileno()).st_size or limit) + 1)
@@ -61,6 +101,7 @@ def identify_impostor(start: bytes) -> str | None:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole and on disk."""
+    require_not_input(path)
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from darkpy.errors import WeightsError
-from darkpy.formats.files import identify_impostor, reason, replacing
+from darkpy.formats.files import admit_input, identify_impostor, reason, replacing
 
 Array = NDArray[np.float32]
 PJREDDIE, ALEXEYAB = (0, 2, 0), (0, 2, 5)  # the versions that their last releases write
@@ -49,6 +49,7 @@ class Header(NamedTuple):
 
 
 def read_header(path: Path) -> Header:
+    admit_input(path, WeightsError)
     try:
         with path.open("rb") as file:
             start, size = file.read(200), path.stat().st_size

@@ -117,7 +117,5 @@ def generate(length: int, temperature: float, prompt: str, seed: int, **options:
 @flags.shared
 def partial(cfg: str, weights: str, out: str, layers: int, lineage: str | None, **_: Any) -> None:
     """Keep the first LAYERS layers, as a backbone."""
-    if Path(out).resolve() in (Path(cfg).resolve(), Path(weights).resolve()):
-        raise click.UsageError(f"{out} is one of the files being read; choose another name")
     surgery.partial(Network.read(Path(cfg), None, lineage), Path(weights), layers, Path(out))
     say(f"Saving weights to {out}", err=True)
