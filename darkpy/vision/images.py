@@ -1,9 +1,10 @@
 """Whatever a user calls an image, as uint8 [height, width, channels]."""
 
 import contextlib
+import io
 import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,44 +12,72 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from darkpy import limits
 from darkpy.errors import DarkpyError, ImageError, LimitError
-from darkpy.formats.files import PathLike, reason
+from darkpy.formats.files import PathLike, admit_input, reason
+from darkpy.vision.depths import eight_bits
 
 Pixels = NDArray[np.uint8]
-ImageLike = PathLike | Image.Image | Pixels
+ImageLike = PathLike | Image.Image | Pixels | bytes | bytearray | memoryview | IO[bytes]
 
-FORMATS = "JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF"
+FORMATS = "JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF"
 SUFFIXES = {
     ".jpg",
     ".jpeg",
+    ".jpe",
     ".jfif",
+    ".mpo",
     ".png",
     ".bmp",
     ".gif",
     ".ppm",
     ".pgm",
+    ".pbm",
+    ".pnm",
+    ".avif",
     ".webp",
     ".tif",
     ".tiff",
 }
 
 
-def read_image(source: ImageLike, channels: int = 3, bgr: bool = False) -> Pixels:
-    """Upright, contiguous, and RGB or grey. `bgr` describes an array's channel order."""
+def read_image(
+    source: ImageLike, channels: int = 3, bgr: bool = False, at_least: tuple[int, int] | None = None
+) -> Pixels:
+    """Upright, contiguous, and RGB or grey. `bgr` describes an array's channel order.
+
+    Given `at_least`, a width and a height, a JPEG file may be decoded at down to an eighth of its
+    size, which is faster.
+    """
     if channels not in (1, 3):
         raise ImageError(
             f"the network takes {channels} channels, and images have 1 or 3; call forward"
         )
     if isinstance(source, np.ndarray):
         return _from_array(source, channels, bgr)
-    if not isinstance(source, str | os.PathLike | Image.Image):
-        raise ImageError(
-            f"expected a path, a Pillow image or a uint8 array, not {type(source).__name__}"
-        )
     if isinstance(source, Image.Image):
         with _naming_faults("the image"):
             return _from_pillow(source, channels, "the image")
-    with _naming_faults(str(source)), Image.open(source, formats=FORMATS) as image:
-        return _from_pillow(image, channels, str(source))
+    name = str(source) if isinstance(source, str | os.PathLike) else "the image's data"
+    with _naming_faults(name), _opened(source) as file, Image.open(file, formats=FORMATS) as image:
+        if at_least and image.format in ("JPEG", "MPO"):
+            require_size(*image.size, name)
+            on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            image.draft(None, at_least[::-1] if on_its_side else at_least)
+        return _from_pillow(image, channels, name)
+
+
+def _opened(source: Any) -> contextlib.AbstractContextManager[IO[bytes]]:
+    """The bytes of an image file."""
+    if isinstance(source, str | os.PathLike):
+        admit_input(source, ImageError)
+        return open(source, "rb")
+    if isinstance(source, bytes | bytearray | memoryview):
+        return io.BytesIO(source)
+    if hasattr(source, "read") and not isinstance(source, io.TextIOBase):
+        return contextlib.nullcontext(source)
+    raise ImageError(
+        "expected a path, a Pillow image, a uint8 array, or an image file's bytes or binary file "
+        f"object, not {type(source).__name__}"
+    )
 
 
 class Geometry(NamedTuple):
@@ -64,10 +93,12 @@ class Geometry(NamedTuple):
 
 def read_geometry(path: PathLike) -> Geometry:
     """From the file's header alone."""
+    admit_input(path, ImageError)
     with _naming_faults(str(path)), Image.open(path, formats=FORMATS) as image:
         require_size(*image.size, str(path))
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
-        return Geometry(image.size[::-1] if 4 < orientation < 9 else image.size, orientation)
+        on_its_side = 4 < orientation < 9 and image.format != "TIFF"  # Pillow turns a TIFF's size
+        return Geometry(image.size[::-1] if on_its_side else image.size, orientation)
 
 
 @contextlib.contextmanager
@@ -95,15 +126,17 @@ def require_size(width: int, height: int, name: str) -> None:
 
 def _from_pillow(image: Image.Image, channels: int, name: str) -> Pixels:
     require_size(*image.size, name)
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+    reduced = eight_bits(image, name)
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    image = reduced
+    if orientation != 1:
+        image.getexif()[ExifTags.Base.Orientation] = orientation
         image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    elif image.mode == "F":
+    if image.mode == "F":
         raise ImageError(
             f"{name}: its pixels are floats of unknown range; save it with 8 or 16 bits"
         )
-    elif image.mode == "P":
+    if image.mode == "P":
         image = image.convert("RGBA")
     mode = "RGB" if channels == 3 else "L"
     return np.asarray(image if image.mode == mode else image.convert(mode)).reshape(
