@@ -21,6 +21,8 @@ from darkpy.vision.images import Pixels, read_image, require_size
 AnyPath = str | bytes | os.PathLike[str]
 Found = list[tuple[Any, Any, tuple[float, ...]]]  # (name, confidence, box)
 
+altNames: list[str] | None = None  # the older module's stand-in for a METADATA's names
+
 
 class IMAGE(ct.Structure):
     """Planes of floats from 0 to 1."""
@@ -217,11 +219,19 @@ def _found(
 
 
 def detect_image(
-    network: Network, class_names: Sequence[str], image: IMAGE, thresh: float = 0.5,
-    hier_thresh: float = 0.5, nms: float = 0.45,
+    network: Network, class_names: Sequence[str] | METADATA, image: IMAGE, thresh: float = 0.5,
+    hier_thresh: float = 0.5, nms: float = 0.45, debug: bool = False,
 ) -> Found:  # fmt: skip
-    """Weakest first. Each confidence is a percentage in a string."""
-    return decode_detection(_found(network, class_names, image, thresh, hier_thresh, nms, False))
+    """Given names: weakest first, and each confidence is a percentage in a string.
+
+    Given `load_meta`'s result, as before July 2020: best first, with fractions, and names in bytes
+    unless `altNames` is set.
+    """
+    if isinstance(class_names, METADATA):
+        names = altNames or class_names.names
+        return _found(network, names, image, thresh, hier_thresh, nms, letter=False)[::-1]
+    found = _found(network, class_names, image, thresh, hier_thresh, nms, letter=False)
+    return decode_detection(found)
 
 
 def detect(

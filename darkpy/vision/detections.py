@@ -14,6 +14,7 @@ from darkpy.errors import DarkpyError, needing
 from darkpy.formats.cfg import suggest
 from darkpy.formats.files import PathLike
 from darkpy.vision.boxes import to_centres, to_corners
+from darkpy.vision.drawing import draw
 from darkpy.vision.images import ImageLike, read_image
 
 Classes = str | int | Iterable[str | int]
@@ -24,6 +25,18 @@ class Detection(NamedTuple):
     confidence: float
     class_id: int
     name: str
+
+
+class NameList(list[str]):
+    """A list that gives a mask when it is compared with one name, as an array would."""
+
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, str):
+            return np.array([name == other for name in self], bool)
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> Any:
+        return ~(self == other) if isinstance(other, str) else super().__ne__(other)
 
 
 def class_numbers(wanted: Classes, names: Sequence[str]) -> list[int]:
@@ -76,8 +89,8 @@ class Detections:
         return to_corners(self.relative) * np.array(self.image_size * 2, np.float32)
 
     @property
-    def names(self) -> list[str]:
-        return [self.class_names[number] for number in self.class_id]
+    def names(self) -> NameList:
+        return NameList(self.class_names[number] for number in self.class_id.tolist())
 
     def __len__(self) -> int:
         return len(self.confidence)
@@ -111,8 +124,6 @@ class Detections:
         self, image: ImageLike | None = None, bgr: bool = False, font: PathLike | None = None
     ) -> Image.Image:
         """A new picture of `image`, or else of the one that they were found in."""
-        from darkpy.vision.drawing import draw
-
         given = self.source if image is None else (image, bgr)
         if given is None:
             raise DarkpyError("give the image to draw on")

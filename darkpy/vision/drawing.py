@@ -1,74 +1,140 @@
-"""Draw detections on their image."""
+"""Draw boxes and their labels on an image."""
 
 import colorsys
 import functools
 import importlib.util
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageDraw, ImageFont
 
 from darkpy.errors import DarkpyError
 from darkpy.formats.files import PathLike, make_folder, reason
+from darkpy.formats.inputs import note_input, require_not_input
 from darkpy.vision.images import Pixels
-
-if TYPE_CHECKING:
-    from darkpy.vision.detections import Detections
+from darkpy.vision.outputs import MARK
 
 DEJAVU = "mpl-data/fonts/ttf/DejaVuSans.ttf"
 LONGEST_NAME = 80
-_TYPESETTING = threading.Lock()
+
+type Colour = tuple[int, ...]
 
 
-def class_colour(class_id: int) -> tuple[int, ...]:
+class Boxes(Protocol):
+    """What is drawn, best first. `Detections` have all this."""
+
+    class_id: NDArray[np.int64]
+    confidence: NDArray[np.float32]
+
+    @property
+    def xyxy(self) -> NDArray[np.float32]: ...
+
+    @property
+    def names(self) -> Sequence[str]: ...
+
+
+def class_colour(class_id: int) -> Colour:
     """Light enough for black text. Steps of the golden ratio keep neighbours' hues apart."""
     return tuple(
         round(255 * part) for part in colorsys.hsv_to_rgb((0.3 + class_id * 0.618) % 1, 0.6, 1)
     )
 
 
-@functools.lru_cache(maxsize=16)
-def _font(path: str | None, size: int) -> ImageFont.FreeTypeFont:
-    """By default Matplotlib's DejaVu Sans, found without the wait for importing Matplotlib."""
+@functools.lru_cache(maxsize=64)
+def _font(path: str | None, size: int, thread: int) -> ImageFont.FreeTypeFont:
+    """By default Matplotlib's DejaVu Sans, found without the wait for importing Matplotlib.
+
+    A FreeType face is for one thread at a time. Each has its own, since a lock could be held
+    across a fork.
+    """
     package = importlib.util.find_spec("matplotlib")
     assert package and package.origin
+    file = path or Path(package.origin).parent / DEJAVU
+    note_input(file)
     try:
-        return ImageFont.truetype(path or Path(package.origin).parent / DEJAVU, size)
+        return ImageFont.truetype(file, size)
     except OSError:
         raise DarkpyError(f"{path}: not a font; give a .ttf or .otf file") from None
 
 
-@functools.lru_cache(maxsize=256)
-def _tag(text: str, colour: tuple[int, ...], font_path: str | None, size: int) -> Image.Image:
-    with _TYPESETTING:  # a FreeType face is for one thread at a time
-        font, margin = _font(font_path, size), max(1, size // 7)
-        extent = round(font.getlength(text)) + 2 * margin, sum(font.getmetrics())
-        tag = Image.new("RGB", extent, colour)
-        ImageDraw.Draw(tag).text((margin, 0), text, "black" if sum(colour) > 300 else "white", font)
+@functools.lru_cache(maxsize=1024)
+def _tag(text: str, colour: Colour, font_path: str | None, size: int) -> Image.Image:
+    font, margin = _font(font_path, size, threading.get_ident()), max(1, size // 7)
+    extent = round(font.getlength(text)) + 2 * margin, sum(font.getmetrics())
+    tag = Image.new("RGB", extent, colour)
+    ImageDraw.Draw(tag).text((margin, 0), text, "black" if sum(colour) > 300 else "white", font)
     return tag
 
 
+class Labeller:
+    """Puts labels on a picture, each where it hides no earlier one."""
+
+    def __init__(self, picture: Image.Image, font: PathLike | None = None) -> None:
+        self.picture, self.font = picture, str(font) if font else None
+        self.text_size = max(11, sum(picture.size) // 80)
+        self._covered = np.zeros((picture.height, picture.width), bool)
+
+    def put(self, text: str, colour: Colour, box: Sequence[int]) -> None:
+        """The label is left out if every place that touches its box is taken."""
+        tag = _tag(text, colour, self.font, self.text_size)
+        for x, y in self._places(box, *tag.size):
+            area = self._covered[y : y + tag.height, x : x + tag.width]
+            if not area.any():
+                area[:] = True
+                self.picture.paste(tag, (x, y))
+                return
+
+    def _places(self, box: Sequence[int], width: int, height: int) -> Iterator[tuple[int, int]]:
+        """Above the box, down its inside, then under it; at its left, then at its right."""
+        left, top, right, bottom = box
+        rows = [top - height] * (top >= height) + [*range(top, bottom, height)[:8], bottom]
+        for y in rows:
+            for x in left, right - width:
+                yield (
+                    max(0, min(x, self.picture.width - width)),
+                    max(0, min(y, self.picture.height - height)),
+                )
+
+
+def whole_pixels(xyxy: NDArray[np.float32], size: tuple[int, int]) -> list[list[int]]:
+    """Each box as left, top, right and bottom, rounded, and clipped to a picture of this size."""
+    corners = np.nan_to_num(xyxy).reshape(-1, 2, 2).clip(0, size)
+    rows: list[list[int]] = np.sort(corners, axis=1).reshape(-1, 4).round().astype(int).tolist()
+    return rows
+
+
 def draw(
-    pixels: Pixels, found: Detections, font: PathLike | None = None, scores: bool = True,
-    colour_of: Callable[[int], tuple[int, ...]] = class_colour,
-) -> Image.Image:  # fmt: skip
-    """Lines and labels grow with the picture."""
+    pixels: Pixels,
+    found: Boxes,
+    font: PathLike | None = None,
+    scores: bool = True,
+    colour_of: Callable[[int], Colour] = class_colour,
+    labels: bool = True,
+    line_width: int | None = None,
+) -> Image.Image:
+    """Labels grow with the picture, and so do lines unless `line_width` is given."""
     picture = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels.repeat(3, axis=2))
-    pen, size = ImageDraw.Draw(picture), max(11, sum(picture.size) // 80)
-    boxes = np.nan_to_num(found.xyxy).clip(0, [picture.width - 1, picture.height - 1] * 2)
-    corners = np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4).round().astype(int).tolist()
-    rows = list(zip(corners, found.class_id.tolist(), found.names, found.confidence, strict=True))
-    for box, class_id, _, _ in reversed(rows):
-        pen.rectangle(box, outline=colour_of(class_id), width=max(1, size // 6))
-    for (left, top, _, _), class_id, name, score in reversed(rows):  # the best on top
-        text = " ".join(name.split())[:LONGEST_NAME] + f" {score:.0%}" * scores
-        tag = _tag(text, colour_of(class_id), str(font) if font else None, size)
-        x = max(0, min(left, picture.width - tag.width))
-        picture.paste(tag, (x, top - tag.height if top >= tag.height else top))
+    pen, labeller = ImageDraw.Draw(picture), Labeller(picture, font)
+    boxes = whole_pixels(found.xyxy, (picture.width - 1, picture.height - 1))
+    colours = list(map(colour_of, found.class_id.tolist()))
+    width = max(1, labeller.text_size // 6) if line_width is None else line_width
+    for box, colour in zip(boxes[::-1], colours[::-1], strict=True):  # the best on top
+        pen.rectangle(box, outline=colour, width=width)
+    if labels:
+        for box, colour, text in zip(boxes, colours, _captions(found, scores), strict=True):
+            labeller.put(text, colour, box)
     return picture
+
+
+def _captions(found: Boxes, scores: bool) -> list[str]:
+    return [
+        " ".join(name.split())[:LONGEST_NAME] + f" {score:.0%}" * scores
+        for name, score in zip(found.names, found.confidence.tolist(), strict=True)
+    ]
 
 
 def sheet(pictures: list[Image.Image], columns: int = 4, gap: int = 4) -> Image.Image:
@@ -81,8 +147,12 @@ def sheet(pictures: list[Image.Image], columns: int = 4, gap: int = 4) -> Image.
 
 
 def save(picture: Image.Image, path: Path) -> None:
+    """In the format that its name ends with. It is marked as darkpy's own, if that has EXIF."""
+    require_not_input(path)
     make_folder(path.parent)
+    exif = Image.Exif()
+    exif[ExifTags.Base.Software] = MARK
     try:
-        picture.save(path, quality=90)
-    except OSError as problem:
+        picture.save(path, quality=90, exif=exif)
+    except (OSError, ValueError) as problem:
         raise DarkpyError(f"{path}: cannot be written: {reason(problem)}; use --out") from None
