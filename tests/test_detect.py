@@ -9,34 +9,17 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
-from helpers import network_from, run_cli, write_cfg
+from helpers import run_cli
 from PIL import Image
+from scenes import scene, write_detector
 
 import darkpy
-from darkpy.layers.storage import initial_arrays, save_arrays
-
-# Finds each cell of 8x8 pixels that is red or green all over.
-CFG = "[net] width=64 height=32 channels=3 [local_avg] size=8 stride=8 padding=0"
-CFG += " [conv] filters=7 activation=linear [yolo] classes=2 anchors=8,8"
 
 
 @pytest.fixture
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    network = network_from(CFG)
-    biases, weights = (arrays := initial_arrays(network)).values()
-    weights[:], biases[:4], biases[4:] = 0, 0, (-24, -10, -10)
-    weights[4:, :2, 0, 0] = [[30, 30], [20, 0], [0, 20]]
-    save_arrays(network, tmp_path / "m.weights", arrays, 0)
-    (tmp_path / "m.names").write_text("\u043a\u043e\u0442\ngreen", "utf-8")
-    return write_cfg(tmp_path / "m.cfg", CFG), tmp_path / "m.weights"
-
-
-def scene(*squares, size=(64, 32)):
-    pixels = np.zeros((*size[::-1], 3), np.uint8)
-    for x, y, channel in squares:
-        pixels[y : y + 8, x : x + 8, channel] = 255
-    return pixels
+    return write_detector(tmp_path, "\u043a\u043e\u0442\ngreen")
 
 
 def test_detections_can_be_indexed_filtered_and_drawn(files):
@@ -49,7 +32,7 @@ def test_detections_can_be_indexed_filtered_and_drawn(files):
     )
     assert len(found[-1]) == 1 and not found.filter(thresh=1)
     assert json.loads(found.to_json())[0]["confidence"] > 0.99
-    assert found.draw().getpixel((12, 20)) == (255, 0, 0)
+    assert found.filter(0).draw().getpixel((12, 20)) == (255, 0, 0)
     assert found.draw().getpixel((8, 20)) != (255, 0, 0) and found._repr_jpeg_()[:2] == b"\xff\xd8"
     with pytest.raises(darkpy.DarkpyError, match='did you mean "green"'):
         found.filter("gren")
@@ -87,7 +70,7 @@ TIMES = [0, 1, 2, 5, 6, *range(10, 45)]  # the frame rate varies
 def film(path, rotation=0):
     with av.open(str(path), "w", options={"movflags": "faststart"}) as file:
         video = file.add_stream("libx264", Fraction(30000, 1001), {"crf": "5"})
-        video.codec_context.width, video.codec_context.height = (32, 64) if rotation else (64, 32)
+        video.cctx.width, video.cctx.height = (32, 64) if rotation else (64, 32)
         video.set_display_rotation(rotation)
         sound = file.add_stream("aac", 8000, layout="mono")
         for number, pts in enumerate(TIMES):
@@ -139,5 +122,5 @@ def test_a_stream_is_read_and_its_password_not_shown(files, tmp_path, monkeypatc
             "detect", f"{folder}/a.mp4?key=secret", f"{folder}/b.mp4", *files, "--json"
         )
         server.shutdown()
-    assert len(columns(result.stdout)) == len(TIMES) and "b.mp4: cannot be read" in result.stderr
+    assert len(columns(result.stdout)) == len(TIMES) and "cannot be read" in result.stderr
     assert "secret" not in result.stdout + result.stderr

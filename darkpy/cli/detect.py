@@ -1,5 +1,6 @@
 """`darkpy detect`."""
 
+import contextlib
 import itertools
 import logging
 from collections import Counter
@@ -9,12 +10,14 @@ from typing import Any, NamedTuple
 import click
 
 from darkpy.cli import common
+from darkpy.cli.labelling import LabelWriter
 from darkpy.cli.predict import Printer, Report, open_model
+from darkpy.cli.sources import for_detecting
 from darkpy.errors import DarkpyError
 from darkpy.formats.files import Names
-from darkpy.formats.labels import save_labels
+from darkpy.formats.inputs import note_input
 from darkpy.model import Model, Search
-from darkpy.vision import feeds
+from darkpy.vision import drawing, feeds
 from darkpy.vision.images import read_image
 from darkpy.zoo import BUNDLED_FOLDER
 
@@ -23,7 +26,10 @@ log = logging.getLogger("darkpy")
 
 def output_paths(sources: list[str], folder: Path) -> list[Path]:
     """A name for each drawn picture or video that is neither another's nor that of a source."""
-    stems = [Path(feeds.public_name(source)).stem for source in sources]
+    stems = [
+        feeds.name_of(source).rpartition("/")[2] if feeds.is_live(source) else Path(source).stem
+        for source in sources
+    ]
     names = Names(stems)
     return [
         folder / (names.new(f"{stem}_boxes") + (".mp4" if feeds.is_video(source) else ".jpg"))
@@ -36,23 +42,18 @@ class Job(NamedTuple):
     search: Search
     printer: Printer
     font: Path | None
-    save_labels: bool
-    overwrite_labels: bool
+    labels: LabelWriter | None
 
     def image(self, source: str, out: Path | None, threads: int) -> Report:
         pixels = self.model.read(source)
         found = self.model.detect_one(pixels, self.search, threads)
         title = f"{source}: {len(found)} object{'s' * (len(found) != 1)}"
         if out:
-            from darkpy.vision import drawing
-
             coloured = pixels if pixels.shape[2] == 3 else read_image(source)
             drawing.save(drawing.draw(coloured, found, self.font), out)
             title += f", drawn in {out}"
-        if self.save_labels and not save_labels(
-            Path(source), found.to_labels(), self.overwrite_labels
-        ):
-            log.warning("%s has labels already; --overwrite-labels replaces them", source)
+        if self.labels:
+            self.labels.save(Path(source), found)
         if self.printer.as_json:
             return {"objects": found.to_objects()}, []
         width = max(map(len, found.names), default=0)
@@ -64,15 +65,14 @@ class Job(NamedTuple):
     def video(self, source: str, out: Path | None) -> None:
         from darkpy.watching import watch
 
-        name = feeds.public_name(source)
-        for number, seconds, found in watch(self.model, source, out, self.font, self.search):
-            fields = {"seconds": round(seconds, 6), "objects": found.to_objects()}
-            seen = ", ".join(f"{count} {name}" for name, count in Counter(found.names).items())
-            self.printer.show(
-                number, name, (fields, [f"{name} frame {number}: {seen or 'nothing'}"])
-            )
-        if out:
-            log.warning("%s is drawn in %s", name, out)
+        name = feeds.name_of(source)
+        sightings = watch(self.model, source, out, self.font, self.search)
+        with common.tidy_on_termination(), contextlib.closing(sightings):
+            for number, seconds, found in sightings:
+                fields = {"seconds": round(seconds, 6), "objects": found.to_objects()}
+                seen = ", ".join(f"{count} {name}" for name, count in Counter(found.names).items())
+                line = f"{name} frame {number}: {seen or 'nothing'}"
+                self.printer.show(number, name, (fields, [line]))
 
 
 @click.command(short_help="Find objects in images, videos and streams.")
@@ -104,7 +104,10 @@ def detect(
     """Find objects in each SOURCE: an image, a video, a folder, a quoted pattern such as "*.jpg",
     a camera's number or a stream's address. With a video, --json prints a line for each frame.
     """
-    model, sources = open_model(arguments, named, options, videos=True)
+    model, given = open_model(arguments, named, options)
+    sources = for_detecting(given, out or Path("predictions"))
+    for source in sources:
+        note_input(source)
     wanted = [
         part.strip()
         for text in classes
@@ -118,7 +121,8 @@ def detect(
     if any(moving) and (save_labels or overwrite_labels):
         raise click.UsageError("labels are saved for images only")
     printer = Printer(as_json, as_lines=any(moving))
-    job = Job(model, search, printer, font, save_labels or overwrite_labels, overwrite_labels)
+    labels = LabelWriter(model.names, overwrite_labels) if save_labels or overwrite_labels else None
+    job = Job(model, search, printer, font, labels)
     outs: list[Any] = [None] * len(sources)
     if out or not as_json:
         # A camera is recorded only when that is asked for.

@@ -6,25 +6,24 @@ from typing import Any
 
 import click
 
-from darkpy.cli import common
+from darkpy.cli import common, sources
 from darkpy.cli.common import printable
 from darkpy.errors import DarkpyError
 from darkpy.model import Model, load
-from darkpy.vision.feeds import VIDEO_SUFFIXES
-from darkpy.vision.images import SUFFIXES
 
 Report = tuple[dict[str, Any], list[str]]  # an image's JSON fields, and its lines of text
 
 
 def open_model(
-    arguments: tuple[str, ...], named: str | None, options: dict[str, Any], videos: bool = False
+    arguments: tuple[str, ...], named: str | None, options: dict[str, Any]
 ) -> tuple[Model, list[str]]:
+    """The model, and the arguments that are not its files."""
     everything = common.with_model(arguments, named)
     files = common.sort_files(everything, "sources", "cfg weights names data")
     if files["cfg"] or files["weights"]:
         common.sort_files(everything, "cfg weights sources")
-    sources = common.expand_sources(files["sources"], SUFFIXES, VIDEO_SUFFIXES if videos else set())
-    return load(files["cfg"], files["weights"], files["names"] or files["data"], **options), sources
+    model = load(files["cfg"], files["weights"], files["names"] or files["data"], **options)
+    return model, files["sources"]
 
 
 class Printer:
@@ -88,7 +87,8 @@ def classify(
     **options: Any,
 ) -> None:
     """Print the likeliest classes of each IMAGE. By default its centre is cropped out."""
-    model, images = open_model(arguments, named, options)
+    model, given = open_model(arguments, named, options)
+    images = sources.for_classifying(given)
     model.require_classifier(top)
 
     def work(index: int, threads: int) -> Report:

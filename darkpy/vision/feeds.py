@@ -3,41 +3,56 @@
 import os
 import re
 
+from darkpy.errors import ImageError
+from darkpy.formats.addresses import is_address, public_name
+
 VIDEO_SUFFIXES = {
+    ".3gp",
+    ".asf",
     ".avi",
     ".flv",
+    ".m2ts",
     ".m4v",
     ".mkv",
     ".mov",
     ".mp4",
     ".mpeg",
     ".mpg",
+    ".mts",
     ".ts",
     ".webm",
     ".wmv",
 }
+SCHEMES = "rtsp", "rtsps", "rtmp", "rtmps", "http", "https", "udp", "tcp", "srt"
 
 
 def camera_of(source: str) -> str | None:
     """The number or name in 0, /dev/video0 or camera:NAME."""
     match = re.fullmatch(r"/dev/video(\d+)|camera:(.+)|(\d{1,2})", source)
-    return (
-        match[match.lastindex or 0]
-        if match and not os.path.isfile(source) and not os.path.isdir(source)
-        else None
-    )
+    if not match or os.path.isfile(source) or os.path.isdir(source):
+        return None
+    return match[match.lastindex or 0]
 
 
 def is_live(source: str) -> bool:
-    return camera_of(source) is not None or bool(
-        re.match(r"(?i)(rtsps?|rtmps?|https?|udp|tcp|srt)://", source)
-    )
+    """A camera, or anything that was meant as an address."""
+    return camera_of(source) is not None or is_address(source)
 
 
 def is_video(source: str) -> bool:
     return is_live(source) or os.path.splitext(source)[1].lower() in VIDEO_SUFFIXES
 
 
-def public_name(source: str) -> str:
-    """Without the password or the query that an address may hold."""
-    return re.sub(r"(?<=://)[^/]*@|\?.*", "", source) if "://" in source else source
+def name_of(source: str) -> str:
+    """What may be shown of any source."""
+    return source if camera_of(source) is not None else public_name(source)
+
+
+def scheme_of(address: str) -> str:
+    scheme, slashes, _ = address.partition("://")
+    if not slashes or scheme.lower() not in SCHEMES:
+        raise ImageError(
+            f"{public_name(address)}: not a file, nor an address that darkpy reads; "
+            f"those begin with {'://, '.join(SCHEMES)}://"
+        )
+    return scheme.lower()

@@ -1,21 +1,28 @@
 """What `detector test` and `detector demo` print and write for each picture."""
 
+import contextlib
 import itertools
 import json
+import logging
 import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
+from darkpy.cli.common import tidy_on_termination
 from darkpy.cli.darknet.flags import for_each_image, say
 from darkpy.errors import DarkpyError
 from darkpy.formats.files import reason, replacing
+from darkpy.formats.inputs import is_input, note_input, require_not_input
 from darkpy.formats.labels import find_label, save_labels
 from darkpy.model import Model, Search
 from darkpy.vision import drawing
 from darkpy.vision.detections import Detections
+from darkpy.vision.images import read_image
+from darkpy.vision.outputs import numbered
 
 LAYER_TYPES = {"region": 27, "yolo": 28, "gaussian_yolo": 29}  # Darknet's numbers
 PLACE = "\t(left_x: {:4.0f}   top_y: {:4.0f}   width: {:4.0f}   height: {:4.0f})"
@@ -23,6 +30,9 @@ OBJECT = (
     '  {{"class_id":{}, "name":{}, "relative_coordinates":{{"center_x":{:f}, "center_y":{:f}, '
     '"width":{:f}, "height":{:f}}}, "confidence":{:f}}}'
 )
+STDIN = 0  # its descriptor
+
+log = logging.getLogger("darkpy")
 
 
 def shown(found: Detections) -> Detections:
@@ -58,7 +68,8 @@ def write_json(path: str, entries: list[str]) -> None:
 
 def replace_labels(image: Path, found: Detections) -> None:
     """Darknet overwrites. The first labels that would be lost are kept as a .bak file."""
-    label = find_label(image)
+    if label := find_label(image):
+        require_not_input(label)
     if label and not (kept := Path(f"{label}.bak")).exists():
         try:
             shutil.copyfile(label, kept)
@@ -67,13 +78,43 @@ def replace_labels(image: Path, found: Detections) -> None:
     save_labels(image, found.to_labels(clipped=False), overwrite=True, decimals=4)
 
 
+class Picture:
+    """The one file in which each image's drawing takes the place of the last.
+
+    Paths on stdin come one at a time, so the file may turn out to be an input after it has been
+    drawn over. What it held is then put back, and the drawings move to another name.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._drawn = path, False
+        self._original: bytes | None = None
+
+    def spare(self, image: str) -> None:
+        """Call this before reading `image`."""
+        if self._drawn and self._original is not None and is_input(self.path, image):
+            with replacing(self.path) as file:
+                file.write(self._original)
+            self._original = None
+
+    def save(self, drawn: Image.Image) -> None:
+        if is_input(self.path):
+            wanted, self._original = self.path, None
+            self.path = next(path for path in numbered(wanted) if not path.exists())
+            log.warning("%s is one of the files being read; drawing in %s", wanted, self.path)
+        elif not self._drawn:
+            with contextlib.suppress(OSError):
+                self._original = self.path.read_bytes()
+        self._drawn = True
+        drawing.save(drawn, self.path)
+
+
 def test(
     model: Model, search: Search, image: str | None, out: str | None = None,
     ext_output: bool = False, labels: bool = False, first_version: bool = False,
 ) -> None:  # fmt: skip
     """`out` names a JSON file if it ends in .json, and else the picture."""
     as_json, entries = bool(out and out.lower().endswith(".json")), list[str]()
-    picture = Path("predictions.jpg" if as_json or not out else f"{out}.jpg")
+    picture = Picture(Path("predictions.jpg" if as_json or not out else f"{out}.jpg"))
     heads = [
         f" Detection layer: {index} - type = {LAYER_TYPES[layer.kind]} "
         for index, layer in enumerate(model.network.layers)
@@ -81,6 +122,7 @@ def test(
     ]
 
     def work(path: str) -> None:
+        picture.spare(path)
         pixels, began = model.read(path), time.perf_counter()
         found = model.detect_one(pixels, search, model.threads, best_first=False)
         seconds = time.perf_counter() - began
@@ -89,17 +131,20 @@ def test(
         for box in by_box(visible, from_left=not first_version):
             ending = place(box) * ext_output
             lines += [f"{d.name}: {d.confidence:.0%}{ending}" for d in box][: first_version or None]
-        drawing.save(visible.draw(pixels), picture)  # before a script that reads the lines looks
+        coloured = pixels if pixels.shape[2] == 3 else read_image(path)
+        picture.save(visible.draw(coloured))  # before a script that reads the lines looks
         if as_json:
             entries.append(json_entry(len(entries) + 1, path, visible))
         if labels:
             replace_labels(Path(path), found[np.argsort(-found.confidence)])
         say("\n".join(lines))
 
+    note_input(image or STDIN)
     if out and as_json:
         write_json(out, [])  # shows at once whether it can be written
     try:
-        for_each_image(image, work)
+        with tidy_on_termination():
+            for_each_image(image, work)
     finally:
         if out and as_json:
             write_json(out, entries)
@@ -113,8 +158,15 @@ def demo(
 
     began = before = time.perf_counter()
     entries: list[str] = []
-    try:
-        for number, _, found in watch(model, source, out_filename, search=search):
+    note_input(source)
+    if json_file_output:
+        require_not_input(json_file_output)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(tidy_on_termination())
+        if json_file_output:
+            stack.callback(lambda: write_json(json_file_output, entries) if entries else None)
+        sightings = watch(model, source, out_filename, search=search)
+        for number, _, found in stack.enter_context(contextlib.closing(sightings)):
             visible, lines = shown(found), ["Objects:\n"]
             for box in by_box(visible):
                 names = ", ".join(f"{d.name}: {d.confidence:.0%} " for d in box)
@@ -129,7 +181,4 @@ def demo(
                 entries.append(json_entry(number, None, visible))
             if 0 < time_limit_sec < now - began:
                 break
-    finally:
-        if json_file_output and entries:
-            write_json(json_file_output, entries)
     say("input video stream closed. ")
