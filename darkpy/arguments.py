@@ -1,4 +1,4 @@
-"""Check what callers pass, and turn it into a network, weights, names, a size or threads."""
+"""Check what callers pass, and turn it into a network, weights, names or a size."""
 
 import logging
 import os
@@ -6,14 +6,11 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
-
-from darkpy import limits, zoo
+from darkpy import zoo
 from darkpy.errors import DarkpyError, DataError
 from darkpy.formats.data import DataFile, read_names
 from darkpy.formats.files import PathLike
 from darkpy.graph.ops import Arrays
-from darkpy.jit.machine import usable_cores
 from darkpy.layers.network import Network
 from darkpy.layers.storage import load_arrays
 
@@ -24,9 +21,12 @@ log = logging.getLogger("darkpy")
 
 
 def read_model(
-    cfg: PathLike | None, weights: PathLike | None, names: Names | None, size: Size | None,
-    lineage: str | None,
-) -> tuple[Network, Arrays, list[str] | None]:  # fmt: skip
+    cfg: PathLike | None,
+    weights: PathLike | None,
+    names: Names | None = None,
+    size: Size | None = None,
+    lineage: str | None = None,
+) -> tuple[Network, Arrays, list[str] | None]:
     if cfg is None or zoo.is_model(cfg):
         cfg, own_weights = zoo.model_files(cfg or zoo.BUNDLED_FOLDER)
         weights = weights or own_weights
@@ -42,18 +42,6 @@ def read_model(
 def check_thresholds(thresh: float, nms: float) -> None:
     if not (0 <= thresh <= 1 and 0 <= nms <= 1):
         raise DarkpyError(f"thresh and nms are fractions from 0 to 1, not {thresh} and {nms}")
-
-
-def choose_threads(threads: int | None, device: str) -> int:
-    if device not in ("auto", "cpu"):
-        raise DarkpyError(
-            f"device {device!r} is not available: darkpy runs on the CPU; use auto or cpu"
-        )
-    if threads is not None and not (
-        isinstance(threads, int | np.integer) and 1 <= threads <= limits.THREADS
-    ):
-        raise DarkpyError(f"threads must be from 1 to {limits.THREADS}, not {threads}")
-    return int(threads or min(usable_cores(), limits.THREADS))
 
 
 def parse_size(size: Size) -> tuple[int, int]:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from darkpy import limits
-from darkpy.arguments import Names, Size, check_thresholds, choose_threads, parse_size, read_model
-from darkpy.backends.cpu.inference import Inference
+from darkpy import backends, limits
+from darkpy.arguments import Names, Size, check_thresholds, parse_size, read_model
+from darkpy.backends import Backend
 from darkpy.errors import DarkpyError
 from darkpy.formats.files import PathLike
 from darkpy.graph.ops import Array, Arrays
@@ -43,15 +43,15 @@ class Model:
     """Made by `darkpy.load`. Several threads may use one at once."""
 
     def __init__(
-        self, network: Network, arrays: Arrays, names: Sequence[str] | None, threads: int
+        self, network: Network, arrays: Arrays, names: Sequence[str] | None, backend: Backend
     ) -> None:
         """Uses up `arrays`."""
-        self.network, self.threads = network, threads
+        self.network, self.backend, self.threads = network, backend, backend.threads
         self.names = list(
             names or map(str, range(network.classes if network.classes < 1 << 20 else 0))
         )
         self._outputs = len(network.graph.outputs)  # the network's extras follow them
-        self.engine = Inference(network.graph_with_extras, arrays, threads)
+        self.engine = backend.inference(network.graph_with_extras, arrays)
 
     def resized(self, size: Size) -> Model:
         """The same model at another input size. The two share their weights."""
@@ -78,7 +78,7 @@ class Model:
         extras = self._extras("indices", self._forward(x, None))
         if not extras:
             raise DarkpyError(f"{self.network.path} has no [maxpool] with indices=1")
-        return {layer: indices.astype(np.int64) for layer, indices in extras.items()}
+        return {layer: indices.astype(np.int64, copy=False) for layer, indices in extras.items()}
 
     def reset(self) -> None:
         """Make recurrent layers forget what they have seen."""
@@ -315,11 +315,12 @@ def load(
     threads: int | None = None,
     device: str = "auto",
     lineage: str | None = None,
+    precision: str = "auto",
 ) -> Model:
     """Load a Darknet model. Without `weights` it is freshly initialised.
 
     `cfg` may instead be a model's name or folder. With no `cfg`, it is the bundled detector.
     `names` is a names file, a .data file or a list. `size` is (width, height), or one for both.
     """
-    thread_count = choose_threads(threads, device)
-    return Model(*read_model(cfg, weights, names, size, lineage), thread_count)
+    backend = backends.open(device, precision=precision, threads=threads)
+    return Model(*read_model(cfg, weights, names, size, lineage), backend)

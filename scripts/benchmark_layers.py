@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
+from darkpy.backends import Optimiser
 from darkpy.backends.cpu.inference import Inference
-from darkpy.backends.cpu.training import Optimiser, Training
+from darkpy.backends.cpu.training import Training
 from darkpy.layers.storage import initial_arrays
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
@@ -289,7 +290,7 @@ def compare(name, images, channels, side, steps):
     engine.program.lend(x)
     both = own_seconds(engine.program, len(engine.program.steps))
     if training_only:
-        return np.min(theirs, 0) / (own_seconds(engine.program, engine.turn), both)
+        return np.min(theirs, 0) / (own_seconds(engine.program, engine.first_backward_step), both)
     # A second output keeps the first layer from being fused with the one that is timed.
     apart = graph._replace(outputs=[*graph.outputs, network.layers[0].output])
     runnable = Inference(apart, arrays, THREADS).plan(len(x), THREADS, steps)

@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 
 import darkpy
+from darkpy import backends
+from darkpy.backends import Conditions
 from darkpy.backends.cpu.training import Training
 from darkpy.layers.network import Network
 from darkpy.layers.storage import initial_arrays
@@ -41,12 +43,12 @@ def check(cfg):
         engine.resize(network.graph, len(x), steps, sys.maxsize)
         truths = [np.float32([[0.5, 0.5, 0.3, 0.4, 0]])] * len(x)
         truths = truths if network.heads else np.eye(len(x), network.classes, dtype=np.float32)
-        cost = learn(engine, network, x, truths, 0, 0, 0.1)
+        cost = learn(engine, network, x, truths, seen=0, conditions=Conditions(rolling_rate=0.1))
         assert any(delta.any() for delta in engine.parameter_deltas().values()), "no gradient"
         engine.update(1e-9, 1)
         assert np.isfinite(cost), "the cost is not finite"
         arrays = engine.arrays()  # now with batch norm's statistics
-    outputs = darkpy.Model(network, arrays, None, 2).forward(x, steps)
+    outputs = darkpy.Model(network, arrays, None, backends.open(threads=2)).forward(x, steps)
     assert all(np.isfinite(output).all() for output in outputs), "the output is not finite"
     return "runs and trains" if network.heads or network.loss else "runs, and has no loss"
 

@@ -4,8 +4,9 @@ import numpy as np
 import reference
 from helpers import copied, network_from, random_arrays, relative_error
 
+from darkpy.backends import Conditions, Optimiser
 from darkpy.backends.cpu.inference import Inference
-from darkpy.backends.cpu.training import Optimiser, Training
+from darkpy.backends.cpu.training import Training
 
 
 def conv(filters, size=3, more="", activation="leaky"):
@@ -39,7 +40,7 @@ def check(text, batch=2, threads=2):
     (expected,) = reference.forward(graph, arrays, x, True, steps)
     upstream = rng.standard_normal(expected.shape)
     for _ in range(2):  # gradients add up, and nothing stale survives a pass
-        engine.forward(x, 0, 0.1)
+        engine.forward(x, Conditions(rolling_rate=0.1))
         assert relative_error(engine.outputs[0].transpose(0, 3, 1, 2), expected) < 1e-4
         engine.deltas[0][:] = upstream.transpose(0, 2, 3, 1) / 2
         engine.backward()

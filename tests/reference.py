@@ -59,7 +59,9 @@ def convolution(op, x, arrays, shape):
 
 
 def batch_norm(op, x, arrays, training):
-    scales, biases, mean, variance = (arrays[parameter][:, None, None] for parameter in op[:4])
+    scales, biases, mean, variance = (
+        arrays[parameter][:, None, None] for parameter in op.parameters
+    )
     if training:
         mean, variance = x.mean((0, 2, 3), keepdims=True), x.var((0, 2, 3), keepdims=True)
     return (x - mean) / np.sqrt(variance + 1e-5) * scales + biases

@@ -7,6 +7,7 @@ import pytest
 from helpers import ROOT
 
 import darkpy
+from darkpy.backends import Conditions
 from darkpy.backends.cpu.training import Training
 from darkpy.layers.heads.base import Candidates
 from darkpy.layers.network import Network
@@ -109,7 +110,14 @@ def test_step(case):
         zip(recorded["input"], recorded["truth"], strict=True), 1
     ):
         costs = [
-            learn(engine, network, x, truths_for(network, t), 0, 0, 0.01, False)
+            learn(
+                engine,
+                network,
+                x,
+                truths_for(network, t),
+                seen=0,
+                conditions=Conditions(rolling_rate=0.01, replace_unset=False),
+            )
             for x, t in zip(
                 *(np.split(a, settings.subdivisions) for a in (images, truth)), strict=True
             )

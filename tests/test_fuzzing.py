@@ -17,7 +17,7 @@ from test_formats import CFG, WEIGHTS, labels_of
 from test_layers import LAYERS, RECURRENT
 
 import darkpy
-from darkpy import DarkpyError
+from darkpy import DarkpyError, backends
 from darkpy.formats.data import DataFile
 from darkpy.layers.network import Network
 from darkpy.layers.storage import load_arrays
@@ -121,7 +121,9 @@ def test_layers_with_any_numbers_run_right_or_are_refused(checked, layers, place
         if sum(sizes) < 1e7 and "lrn" not in layers:  # its base may turn negative
             rng = np.random.default_rng(0)
             arrays, x = random_arrays(network, rng), rng.random((1, 3, 10, 12), np.float32)
-            (ours,) = darkpy.Model(network, copied(arrays), None, 2).forward(x)
+            (ours,) = darkpy.Model(network, copied(arrays), None, backends.open(threads=2)).forward(
+                x
+            )
             (exact,) = reference.forward(network.graph, arrays, x)
             sound = np.isfinite(exact)  # a window may lie wholly in the padding
             np.testing.assert_allclose(ours[sound], exact[sound], 1e-3, 1e-3)

@@ -7,7 +7,9 @@ from checks import check, conv, net, trainer
 from helpers import copied, network_from, random_arrays, relative_error
 
 import darkpy
-from darkpy.backends.cpu.training import Optimiser, Training
+from darkpy import backends
+from darkpy.backends import Conditions, Optimiser
+from darkpy.backends.cpu.training import Training
 from darkpy.layers.network import Network
 from darkpy.layers.storage import initial_arrays, load_arrays, save_arrays
 
@@ -44,6 +46,8 @@ LAYERS = {
     "average": f"[local_avg] size=3 [local_avg] size=4 stride=3 ceil=1 count_padding=1 {SIDES}",
     "3-D": "[max] depth=6 size=3 stride=2 [local_avg] depth=3 size=2 stride_z=1",
     "maxout": "[maxout] groups=3 [max] maxpool_depth=1 out_channels=5",
+    "softmax inside": "[softmax] spatial=1 noloss=1 groups=3" + conv(4),
+    "warm softmax": "[softmax] noloss=1 temperature=.5 groups=2 [route] layers=-1,0 [conn]",
     "wide maxout": "[maxout] groups=18",
     "one maximum": "[max] maxpool_depth=1",
     "spp": "[spp] levels=4 [route] layers=0 [spp] pool=avg [route] layers=1,-1",
@@ -84,7 +88,7 @@ def test_gradients_through_time(name):
 def model_of(text):
     network = network_from(text)
     arrays = random_arrays(network, np.random.default_rng(0))
-    return darkpy.Model(network, copied(arrays), None, 2), arrays
+    return darkpy.Model(network, copied(arrays), None, backends.open(threads=2)), arrays
 
 
 @pytest.mark.parametrize("name", RECURRENT)
@@ -145,7 +149,7 @@ def test_xnor_passes_gradients_straight_through(groups):
     arrays, x = random_arrays(binary, rng), rng.uniform(-2, 2, (2, 3, 5, 7)).astype(np.float32)
     bias, _, _, weights = binary.parameters
     engine = trainer(binary, arrays, 2)
-    engine.forward(x, 0, 0)
+    engine.forward(x, Conditions())
     upstream = engine.deltas[0][:] = rng.standard_normal(engine.deltas[0].shape)
     engine.backward()
     (hidden,) = reference.forward(
@@ -173,7 +177,7 @@ def test_dropblock_drops_one_growing_square_from_a_channel():
     whole = reference.forward(network.graph, arrays, x)[0].transpose(0, 2, 3, 1)
     engine = trainer(network, arrays, 2, threads=8)
     for spent, ramp in (0.85 * 0.55, 0.55), (1, 1):
-        engine.forward(x, 1, 0, spent=spent)
+        engine.forward(x, Conditions(seed=1, spent=spent))
         lost, side = engine.outputs[0] == 0, int(6 * ramp)
         assert set(lost.sum((1, 2)).flat) == {0, side * side}
         assert set(lost.any(1).sum(1).flat) == {0, side}
@@ -214,7 +218,7 @@ def test_training_keys():
     engine = Training(network.graph, copied(start), network.rates, Optimiser(1, 0, 0), 1)
     for iteration, moved in enumerate([{5}, {3, 5}, {2, 3, 5}, {2, 3, 4, 5}], 1):
         engine.resize(network.graph, 1, 1, iteration)
-        engine.forward(rng.random((1, 4, 1, 1), np.float32), 0, 0)
+        engine.forward(rng.random((1, 4, 1, 1), np.float32), Conditions())
         engine.deltas[0][:] = 1
         engine.backward()
         engine.update(1, iteration)

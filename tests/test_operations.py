@@ -8,6 +8,7 @@ from helpers import network_from, random_arrays, relative_error
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from darkpy.backends import Conditions
 from darkpy.backends.cpu.convolution import costs, lower
 from darkpy.backends.cpu.kernels.tilings import TILINGS, matrices
 from darkpy.errors import CfgError
@@ -181,7 +182,7 @@ def test_dropout_scales_survivors_and_masks_their_gradient():
     whole = reference.forward(network.graph, arrays, x)[0].transpose(0, 2, 3, 1)
     engine, masks = trainer(network, arrays, 2), []
     for seed in 1, 2:
-        engine.forward(x, seed, 0.1)
+        engine.forward(x, Conditions(seed=seed))
         masks.append(engine.outputs[0] != 0)
     assert relative_error(engine.outputs[0], whole * masks[1] / 0.7) < 1e-5
     assert masks[1].mean() == pytest.approx(0.7, abs=0.01)
@@ -199,7 +200,7 @@ def test_batch_statistics_survive_a_large_mean():
     *_, variance, weights = (entry.parameter for entry in network.stored)
     arrays[weights][:] = 1
     engine = trainer(network, arrays, 2)
-    engine.forward(x, 0, 0.1)
+    engine.forward(x, Conditions(rolling_rate=0.1))
     assert engine.arrays()[variance][0] == pytest.approx(x.var(ddof=1, dtype=float), rel=1e-3)
 
 

@@ -13,7 +13,7 @@ import pytest
 from helpers import ROOT
 
 import darkpy
-from darkpy.backends.cpu.plan import BLEND
+from darkpy.backends.cpu.moves import BLEND
 from darkpy.jit import store
 
 SCRIPT = """

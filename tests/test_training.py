@@ -12,7 +12,8 @@ from PIL import Image
 
 import darkpy
 from darkpy import DarkpyError
-from darkpy.backends.cpu.training import Optimiser, Training
+from darkpy.backends import Conditions, Optimiser
+from darkpy.backends.cpu.training import Training
 from darkpy.layers.network import Network
 from darkpy.layers.storage import load_arrays, save_arrays
 from darkpy.training.schedule import Budget, Schedule, Sizes
@@ -94,7 +95,7 @@ def test_frozen_layers_run_as_at_inference_and_the_average_follows():
     engine.resize(network.graph, 2)
     history = [start]
     for iteration in 1, 2, 3:
-        engine.forward(x, 0, 0.1)
+        engine.forward(x, Conditions(rolling_rate=0.1))
         (expected,) = reference.forward(network.graph, history[-1], x)
         np.testing.assert_allclose(engine.outputs[0].transpose(0, 3, 1, 2), expected, atol=1e-5)
         engine.deltas[0][:] = 1
@@ -128,7 +129,7 @@ def test_adam_and_frozen_layers():
     engine.resize(network.graph, 2)
     mean, square = (dict.fromkeys(expected, 0.0) for _ in range(2))
     for t in 1, 2, 3:
-        engine.forward(rng.random((2, 5, 1, 1), np.float32), 0, 0)
+        engine.forward(rng.random((2, 5, 1, 1), np.float32), Conditions())
         engine.deltas[0][:] = rng.standard_normal(engine.deltas[0].shape)
         engine.backward()
         for p, delta in engine.parameter_deltas().items():

@@ -38,9 +38,16 @@ lineage_option = click.option(
     type=click.Choice(["alexeyab", "pjreddie"]),
     help="Whose conventions to follow [default: alexeyab].",
 )
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(["auto", "float32", "int16", "int8"]),
+    default="auto",
+    help="The arithmetic of the convolutions [default: auto].",
+)
 engine_options = stacked(
     click.option("--threads", type=int, help="Threads to use [default: the available cores]."),
     click.option("--device", default="auto", help="auto or cpu."),
+    precision_option,
     lineage_option,
 )
 model_option = click.option(

@@ -7,15 +7,12 @@ from typing import Any
 
 import click
 
-from darkpy.arguments import choose_threads, parse_size
-from darkpy.backends.cpu import profile
-from darkpy.backends.cpu.training import Training
+from darkpy import backends
+from darkpy.arguments import parse_size, read_model
 from darkpy.cli import common
 from darkpy.graph import ops
-from darkpy.graph.graph import Node
 from darkpy.layers.network import Network
 from darkpy.layers.storage import initial_arrays, load_arrays
-from darkpy.model import Model, load
 from darkpy.training.settings import read_settings
 
 
@@ -38,28 +35,13 @@ def describe(network: Network, index: int) -> str:
     )
 
 
-def operation_names(node: Node) -> list[str]:
-    op = node.op
-    if not isinstance(op, ops.Convolution):
-        name = op.name if isinstance(op, ops.Activation) else type(op).__name__.lower()
-        return [name] + ["add"] * (isinstance(op, ops.Multiply) and len(node.inputs) == 3)
-    names = ["depthwise" if op.depthwise else "convolution"]
-    names += [op.activation.name] * (op.activation != ops.LINEAR)
-    names += ["multiply" if op.multiplies else "add"] * (len(node.inputs) > 1)
-    return names + [type(op.pool).__name__.lower()] * bool(op.pool)
-
-
 def print_plan(network: Network) -> None:
     """An operation has no step if it is a view of another map, or joins the step before."""
-    model = Model(network, initial_arrays(network), None, choose_threads(None, "cpu"))
+    backend = backends.open()
+    engine = backend.inference(network.graph_with_extras, initial_arrays(network))
     rows = [
-        [
-            str(nodes[0].layer),
-            " + ".join(n for node in nodes for n in operation_names(node)),
-            ", ".join(labels) or "-",
-            str(nodes[-1].output.shape),
-        ]
-        for nodes, labels in model.engine.plan(1, model.threads).lowered
+        [str(row.layer), " + ".join(row.operations), ", ".join(row.steps) or "-", row.output]
+        for row in backend.planned_steps(engine)
     ]
     common.print_table(["#", "operations", "steps", "output"], rows, left=3)
 
@@ -134,25 +116,22 @@ def bench(
     Fused layers are listed under the first of them.
     """
     files = common.sort_files(common.with_model(arguments, named), "cfg", "weights")
+    lineage = engine.pop("lineage")
+    backend = backends.open(**engine)
     if train:
-        network = Network.read(files["cfg"], parse_size(size) if size else None, engine["lineage"])
-        settings, threads = (
-            read_settings(network),
-            choose_threads(engine["threads"], engine["device"]),
-        )
+        network = Network.read(files["cfg"], parse_size(size) if size else None, lineage)
+        settings, graph = read_settings(network), network.graph
         arrays = load_arrays(network, files["weights"], allow_backbone=True)
-        training = Training(
-            network.graph, arrays, network.rates, settings.optimiser, threads, settings.frozen
+        training = backend.training(
+            graph, arrays, network.rates, settings.optimiser, settings.frozen
         )
         batch = batch * network.time_steps if batch else settings.mini_batch
-        training.resize(network.graph, batch, network.time_steps, sys.maxsize)
-        program, graph = training.program, network.graph
+        training.resize(graph, batch, network.time_steps, iteration=sys.maxsize)
+        timing = backend.time_training(training, graph, batch, seconds)
     else:
-        model = load(**files, size=size, **engine)
-        network, batch = model.network, batch or 1
-        program = model.engine.plan(batch, model.threads).program
-        graph = network.graph._replace(outputs=model.engine.graph.outputs)
-    timing = profile.measure(program, graph, batch, train, seconds)
+        network, arrays, _ = read_model(files["cfg"], files["weights"], size=size, lineage=lineage)
+        graph, batch = network.graph_with_extras, batch or 1
+        timing = backend.time_inference(backend.inference(graph, arrays), graph, batch, seconds)
     if as_json:
         print(
             json.dumps(timing._asdict() | {"layers": [layer._asdict() for layer in timing.layers]})
@@ -170,11 +149,12 @@ def bench(
         ]
         for i, steps, ms, floor in timing.layers
     ]
-    common.print_table(["#", "layer", "", "steps", "output", "ms", "floor"], rows, left=4)
-    print(
-        f"Machine, on {program.threads} threads: {timing.peak_gflops:.0f} GFLOP/s, "
-        f"{timing.bandwidth_gbs:.0f} GB/s"
-    )
+    if rows:
+        common.print_table(["#", "layer", "", "steps", "output", "ms", "floor"], rows, left=4)
+        print(
+            f"Machine, on {backend.threads} threads: {timing.peak_gflops:.0f} GFLOP/s, "
+            f"{timing.bandwidth_gbs:.0f} GB/s"
+        )
     print(
         f"Total {timing.total_ms:.2f} ms for {batch}, "
         f"or {1e3 * batch / timing.total_ms:.1f} images/s"

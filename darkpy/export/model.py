@@ -90,7 +90,7 @@ class Writer:
     def layers(self, arrays: Arrays) -> list[Tensor]:
         """A recurrent network takes one time step, and its states go in and out."""
         passes.fold_batch_norm(self.network.graph.nodes, arrays)
-        graph = passes.for_training(self.network.graph, frozen=len(self.network.layers))
+        graph = passes.for_export(self.network.graph)
         images = self.input("images", graph.input.shape)
         tensors = {graph.input: images}
         for node in graph.nodes:

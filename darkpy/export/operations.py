@@ -49,7 +49,7 @@ def translate(node: Node, inputs: list[Any], arrays: Arrays, images: Tensor) -> 
     x, source = inputs[0], node.inputs[0].shape
     match op:
         case ops.Convolution():
-            return convolution(node, inputs, arrays)
+            return convolution(op, inputs, arrays, source, shape)
         case ops.Activation():
             return activate(x, op)
         case ops.MaxPool() | ops.SumPool():
@@ -121,13 +121,14 @@ def activate(x: Any, op: ops.Activation) -> Any:
     return x.call("LeakyRelu", alpha=op.slope)
 
 
-def convolution(node: Node, inputs: list[Tensor], arrays: Arrays) -> Any:
-    op, source, shape = node.op, node.inputs[0].shape, node.output.shape
+def convolution(
+    op: ops.Convolution, inputs: list[Tensor], arrays: Arrays, source: Shape, shape: Shape
+) -> Any:
     weights, size = arrays[op.weights], op.weights.shape[2:]
     if op.binary:
         magnitude = np.abs(weights).mean((1, 2, 3), keepdims=True)
         weights = np.where(weights > 0, magnitude, -magnitude)
-    window = {"kernel_shape": size, "strides": op.stride}
+    window: dict[str, Any] = {"kernel_shape": size, "strides": op.stride}
     if op.transposed:
         return inputs[0].call("ConvTranspose", weights, pads=op.padding * 2, **window)
     side = op.pool.size[0] if op.pool else 1
@@ -153,7 +154,7 @@ def pool(x: Tensor, op: ops.MaxPool | ops.SumPool, source: Shape, shape: Shape) 
         window = {} if shape[1:] == (1, 1) else {"kernel_shape": op.size, "strides": op.size}
         means = x.call("AveragePool" if window else "GlobalAveragePool", **window)
         return times(means, round(op.scale * op.size[0] * op.size[1], 12))
-    pads = padding(*op, source, shape)
+    pads = padding(op.size, op.stride, op.padding, source, shape)
     if any(pad >= side for pad, side in zip(pads, op.size * 2, strict=True)):  # runtimes refuse
         x = x.call("Pad", [0, 0, *pads[:2], 0, 0, *pads[2:]], np.finfo(np.float32).min)
         pads = [0] * 4

@@ -1,6 +1,7 @@
 """Operations. A backend gives each a forward and a backward; tests/reference.py defines them."""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,6 @@ from numpy.typing import NDArray
 
 Array = NDArray[np.float32]
 Pair = tuple[int, int]  # (along y, along x)
-SHUFFLED_STRIDE = 16  # the most neighbouring channels that kernels part within their registers
 
 
 class Shape(NamedTuple):
@@ -50,7 +50,16 @@ class Rate(NamedTuple):
     after: int = 0  # iterations for which it is left alone
 
 
-class Activation(NamedTuple):
+class Operation:
+    """The base of the frozen dataclasses below. Two are equal if their kind and fields are."""
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return [field for field in vars(self).values() if isinstance(field, Parameter)]
+
+
+@dataclass(frozen=True)
+class Activation(Operation):
     """f(gain * x + shift)."""
 
     name: str
@@ -62,7 +71,8 @@ class Activation(NamedTuple):
 LINEAR = Activation("leaky")
 
 
-class Convolution(NamedTuple):
+@dataclass(frozen=True)
+class Convolution(Operation):
     """After fusion: pool(activation(convolution + bias) + or * the second input)."""
 
     weights: Parameter  # [filters, channels / groups, height, width]
@@ -79,12 +89,15 @@ class Convolution(NamedTuple):
 
     @property
     def depthwise(self) -> bool:
-        """One filter for each channel, small enough for kernels that are unrolled over it."""
-        filters, channels, *window = self.weights.shape
-        return 1 < self.groups == filters and channels == 1 and max(*window, *self.stride) < 16
+        """Whether it has one filter for each channel."""
+        filters, channels_in_group = self.weights.shape[:2]
+        return 1 < self.groups == filters and channels_in_group == 1
 
 
-class BatchNorm(NamedTuple):
+@dataclass(frozen=True)
+class BatchNorm(Operation):
+    """activation(scales * (x - mean) / deviation + biases). Training uses the batch's moments."""
+
     scales: Parameter
     biases: Parameter
     mean: Parameter
@@ -93,29 +106,36 @@ class BatchNorm(NamedTuple):
     activation: Activation = LINEAR
 
 
-class MaxPool(NamedTuple):
+@dataclass(frozen=True)
+class MaxPool(Operation):
+    """The largest value in each window. Its gradient goes to the first of equal maxima."""
+
     size: Pair
     stride: Pair
     padding: Pair  # before the first row and column
 
 
-class MaxIndex(NamedTuple):
+@dataclass(frozen=True)
+class MaxIndex(Operation):
     """Given a pool's input and output: row * width + column of each first maximum. No backward."""
 
     pool: MaxPool
 
 
-class ChannelMax(NamedTuple):
+@dataclass(frozen=True)
+class ChannelMax(Operation):
     """Each output channel is the maximum of `members` neighbours, or of as many evenly spread."""
 
     members: int
     adjacent: bool
 
     def as_pool(self) -> MaxPool:
-        return MaxPool((1, self.members), (1, self.members), (0, 0))
+        """The same maxima, on a map whose rows hold the members."""
+        return MaxPool(size=(1, self.members), stride=(1, self.members), padding=(0, 0))
 
 
-class SumPool(NamedTuple):
+@dataclass(frozen=True)
+class SumPool(Operation):
     """Sums of blocks that tile the input, times `scale`."""
 
     size: Pair
@@ -125,42 +145,49 @@ class SumPool(NamedTuple):
 Taps = tuple[tuple[tuple[int, float], ...], ...]  # for each output, its (input, weight) pairs
 
 
-class Resample(NamedTuple):
+@dataclass(frozen=True)
+class Resample(Operation):
     """Weighted sums along each axis: average pooling, interpolation, blurring and padding."""
 
     rows: Taps
     columns: Taps
 
 
-class Upsample(NamedTuple):
+@dataclass(frozen=True)
+class Upsample(Operation):
     """Each value times `scale`, repeated over a block."""
 
     size: Pair
     scale: float
 
 
-class Concat(NamedTuple):
+@dataclass(frozen=True)
+class Concat(Operation):
     """Joins its inputs' channels."""
 
 
-class Take(NamedTuple):
+@dataclass(frozen=True)
+class Take(Operation):
     """x[first_channel:, ::step, ::step], cut to the output's shape."""
 
     first_channel: int = 0
     step: int = 1
 
 
-class Spread(NamedTuple):
+@dataclass(frozen=True)
+class Spread(Operation):
     """The transpose of `Take`: zeros, with the input at [:, ::step, ::step]."""
 
     step: int = 1
 
 
-class Flatten(NamedTuple):
+@dataclass(frozen=True)
+class Flatten(Operation):
     """The values in channel, row, column order, as the channels of one pixel."""
 
 
-class Permute(NamedTuple):
+@dataclass(frozen=True)
+class Permute(Operation):
     """x.reshape(view).transpose(order), reshaped to the output. It does not touch the batch."""
 
     view: tuple[int, ...]
@@ -171,13 +198,15 @@ class Permute(NamedTuple):
         return Permute(view, tuple(map(self.order.index, range(len(view)))))
 
 
-class MatrixProduct(NamedTuple):
+@dataclass(frozen=True)
+class MatrixProduct(Operation):
     """Channel by channel, each a matrix of `height` rows."""
 
     transposed: tuple[bool, bool]  # whether each input holds its operands' transposes
 
 
-class Lookup(NamedTuple):
+@dataclass(frozen=True)
+class Lookup(Operation):
     """Straight lines between values that are evenly spaced from `low` to `high`; flat beyond."""
 
     values: tuple[float, ...]
@@ -185,17 +214,20 @@ class Lookup(NamedTuple):
     high: float
 
 
-class Learned(NamedTuple):
+@dataclass(frozen=True)
+class Learned(Operation):
     """A parameter [channels, height, width], the same for every image. It has no input."""
 
     values: Parameter
 
 
-class Detach(NamedTuple):
+@dataclass(frozen=True)
+class Detach(Operation):
     """A copy through which no gradient passes."""
 
 
-class Delay(NamedTuple):
+@dataclass(frozen=True)
+class Delay(Operation):
     """What its `Carry` was given one time step ago. It has no input.
 
     The nodes from here to there run once for each time step; a batch is [time steps, sequences].
@@ -204,76 +236,56 @@ class Delay(NamedTuple):
     name: str  # within its layer
 
 
-class Carry(NamedTuple):
+@dataclass(frozen=True)
+class Carry(Operation):
     """Hands its input on to the `Delay` of the same name. Its output is not for reading."""
 
     name: str
 
 
-class Add(NamedTuple):
+@dataclass(frozen=True)
+class Add(Operation):
     """alpha * first input + beta * second input."""
 
     alpha: float = 1.0
     beta: float = 1.0
 
 
-class Multiply(NamedTuple):
+@dataclass(frozen=True)
+class Multiply(Operation):
     """The first input times the second, which may have one pixel or one channel; plus any third."""
 
 
-class Softmax(NamedTuple):
+@dataclass(frozen=True)
+class Softmax(Operation):
     """Over each run of channels from one edge to the next.
 
-    As in Darknet, backward hands the gradient on unchanged: the loss that follows is cross-entropy,
-    and states its gradient with respect to this operation's input.
+    If it `feeds_loss`, backward hands the gradient on unchanged, as in Darknet: cross-entropy
+    states its gradient with respect to this operation's input.
     """
 
     edges: tuple[int, ...]
     temperature: float = 1.0
+    feeds_loss: bool = False
 
 
-class ChannelNorm(NamedTuple):
+@dataclass(frozen=True)
+class ChannelNorm(Operation):
     """f(x) / (1e-4 + the sum of f(x) over channels); or, if "euclidean", x over its length."""
 
     kind: str  # f is "rectified": relu(x); "exponential": exp(x); "shifted": exp(x - max(x))
 
 
-class Dropout(NamedTuple):
+@dataclass(frozen=True)
+class Dropout(Operation):
+    """In training, sets random values to zero and scales up the rest. At inference, nothing."""
+
     probability: float
     block: int = 0  # if set, a channel loses one square, whose side grows to this during a run
 
 
-class Crop(NamedTuple):
+@dataclass(frozen=True)
+class Crop(Operation):
     """A window of the network's input, as `vision.crop` draws it. It has no backward."""
 
     adjust: bool  # map [0, 1] to [-1, 1]
-
-
-Operation = (
-    Activation
-    | Add
-    | BatchNorm
-    | Carry
-    | ChannelMax
-    | ChannelNorm
-    | Concat
-    | Convolution
-    | Crop
-    | Delay
-    | Detach
-    | Dropout
-    | Flatten
-    | Learned
-    | Lookup
-    | MatrixProduct
-    | MaxIndex
-    | MaxPool
-    | Multiply
-    | Permute
-    | Resample
-    | Softmax
-    | Spread
-    | SumPool
-    | Take
-    | Upsample
-)

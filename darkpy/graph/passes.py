@@ -1,8 +1,8 @@
 """Rewrites that keep a graph's results and make it cheaper to run."""
 
-import sys
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import replace
+from typing import TypeGuard
 
 import numpy as np
 
@@ -24,11 +24,21 @@ def prune(graph: Graph) -> Graph:
 
 
 def for_inference(graph: Graph) -> Graph:
-    """Drop dropout, fold batch norm, and fuse what follows a convolution into its store.
+    """As `for_export`, and spatial pyramids share their work."""
+    return _cascade_pools(for_export(graph))
+
+
+def for_export(graph: Graph) -> Graph:
+    """Drop dropout, fold batch norm, and fuse what follows a convolution into it.
 
     The result runs on the arrays that `fold_batch_norm` leaves.
     """
-    return _cascade_pools(for_training(graph, frozen=sys.maxsize))
+    return _simplified(graph, is_fixed=lambda node: True)
+
+
+def for_training(graph: Graph, frozen: int = 0) -> Graph:
+    """Fuse activations into batch norm. The first `frozen` layers become as `for_export`."""
+    return _simplified(graph, is_fixed=lambda node: node.layer < frozen)
 
 
 def _cascade_pools(graph: Graph) -> Graph:
@@ -54,18 +64,18 @@ def _cascade_pools(graph: Graph) -> Graph:
 
 
 def _centred_pool(radius: int) -> ops.MaxPool:
-    return ops.MaxPool((2 * radius + 1,) * 2, (1, 1), (radius, radius))
+    return ops.MaxPool(size=(2 * radius + 1,) * 2, stride=(1, 1), padding=(radius, radius))
 
 
-def for_training(graph: Graph, frozen: int = 0) -> Graph:
-    """Fuse activations into batch norm. The first `frozen` layers become as `for_inference`."""
+def _simplified(graph: Graph, is_fixed: Callable[[Node], bool]) -> Graph:
+    """A node `is_fixed` if it runs as at inference, and no gradient passes through it."""
 
     def merge(first: Node, second: Node) -> Node | None:
-        into = _into_convolution if second.layer < frozen else _into_batch_norm
+        into = _into_convolution if is_fixed(second) else _into_batch_norm
         return into(first, second) or _into_product(first, second)
 
     def idle(node: Node) -> bool:
-        if node.layer < frozen:
+        if is_fixed(node):
             return isinstance(node.op, ops.Dropout | ops.Detach)
         # Ones are there only for batch norm to be folded into.
         return [parameter.role for parameter in node.parameters] == ["ones"]
@@ -84,12 +94,14 @@ def for_training(graph: Graph, frozen: int = 0) -> Graph:
 
 def fold_batch_norm(nodes: list[Node], arrays: Arrays) -> None:
     """Move each batch norm's effect into the weights before it and its own biases, in place."""
-    producers = {node.output: node.op for node in nodes}
-    for norm, node in {node.op: node for node in nodes if type(node.op) is ops.BatchNorm}.items():
+    weights = {n.output: n.op.weights for n in nodes if isinstance(n.op, ops.Convolution)}
+    # Layers that share their weights have equal operations, which must be folded only once.
+    norms = {n.op: n.inputs[0] for n in nodes if isinstance(n.op, ops.BatchNorm)}
+    for norm, source in norms.items():
         variance = np.maximum(arrays[norm.variance], 0)  # real files hold -7e-44
         deviation = np.sqrt(variance) + 1e-6 if norm.old_denominator else np.sqrt(variance + 1e-5)
         gain = arrays[norm.scales] / deviation
-        arrays[producers[node.inputs[0]].weights] *= gain[:, None, None, None]
+        arrays[weights[source]] *= gain[:, None, None, None]
         arrays[norm.biases] -= arrays[norm.mean] * gain
 
 
@@ -113,78 +125,46 @@ def _into_convolution(first: Node, second: Node) -> Node | None:
     if not isinstance(conv, ops.Convolution) or conv.transposed or conv.pool or first.inputs[1:]:
         return None
     if isinstance(op, ops.BatchNorm):
-        return first._replace(op=conv._replace(bias=op.biases))
+        return first._replace(op=replace(conv, bias=op.biases))
     if _is_plain_activation(op) and conv.activation == LINEAR:
-        return first._replace(op=conv._replace(activation=op))
+        return first._replace(op=replace(conv, activation=op))
     multiplies = isinstance(op, ops.Multiply) and len(second.inputs) == 2
     if (multiplies or _is_plain_sum(op)) and len({x.shape for x in second.inputs}) == 1:
-        merged = conv._replace(multiplies=multiplies)
+        merged = replace(conv, multiplies=multiplies)
         return first._replace(op=merged, inputs=(*first.inputs, _other_input(first, second)))
     if isinstance(op, ops.MaxPool | ops.SumPool) and 1 < op.size[0] <= LARGEST_FUSED_POOL:
         side, before, after = op.size[0], first.output.shape, second.output.shape
-        regular = isinstance(op, ops.SumPool) or op == (op.size, op.size, (0, 0))
+        regular = isinstance(op, ops.SumPool) or (op.stride, op.padding) == (op.size, (0, 0))
         if regular and op.size[1] == side and before[1:] == (side * after[1], side * after[2]):
-            return first._replace(op=conv._replace(pool=op))
+            return first._replace(op=replace(conv, pool=op))
     return None
 
 
 def _into_batch_norm(first: Node, second: Node) -> Node | None:
     norm = first.op
     if (
-        type(norm) is ops.BatchNorm
+        isinstance(norm, ops.BatchNorm)
         and norm.activation == LINEAR
         and _is_plain_activation(second.op)
     ):
-        return first._replace(op=norm._replace(activation=second.op))
+        return first._replace(op=replace(norm, activation=second.op))
     return None
 
 
 def _into_product(first: Node, second: Node) -> Node | None:
-    if type(first.op) is ops.Multiply and len(first.inputs) == 2 and _is_plain_sum(second.op):
+    if isinstance(first.op, ops.Multiply) and len(first.inputs) == 2 and _is_plain_sum(second.op):
         inputs = *first.inputs, _other_input(first, second)
         return first._replace(inputs=inputs, layer=second.layer)
     return None
 
 
-def _is_plain_activation(op: ops.Operation) -> bool:
+def _is_plain_activation(op: ops.Operation) -> TypeGuard[ops.Activation]:
     return isinstance(op, ops.Activation) and (op.gain, op.shift) == (1, 0)
 
 
 def _is_plain_sum(op: ops.Operation) -> bool:
-    return isinstance(op, ops.Add) and op == (1, 1)
+    return op == ops.Add(alpha=1, beta=1)
 
 
 def _other_input(first: Node, second: Node) -> Value:
     return next(value for value in second.inputs if value is not first.output)
-
-
-class Place(NamedTuple):
-    """Where a value is kept: as some of the channels of `home`."""
-
-    home: Value
-    first_channel: int
-
-
-def place(graph: Graph) -> dict[Value, Place]:
-    """Make slices views of their source, and have a concatenation's inputs written into it."""
-    inside: dict[Value, Place] = {}
-    planar = {graph.input, *(node.output for node in graph.nodes if type(node.op) is ops.Crop)}
-    for node in graph.nodes:
-        if isinstance(node.op, ops.Take):
-            if node.op.step == 1 and node.inputs[0].shape[1:] == node.output.shape[1:]:
-                inside[node.output] = Place(node.inputs[0], node.op.first_channel)
-        elif isinstance(node.op, ops.Concat):
-            channel = 0
-            for value in node.inputs:
-                if value not in planar:
-                    inside.setdefault(value, Place(node.output, channel))
-                channel += value.shape.channels
-
-    def resolve(value: Value) -> Place:
-        channel = 0
-        while value in inside:
-            value, offset = inside[value]
-            channel += offset
-        return Place(value, channel)
-
-    return {value: resolve(value) for value in (graph.input, *(n.output for n in graph.nodes))}

@@ -1,6 +1,7 @@
 """A convolution with its bias or batch norm: what every layer with weights is made of."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ class Block(NamedTuple):
         if self.op.transposed:
             y = by_ones(net, net.emit(self.op, x, shape=shape), bias)
         else:
-            y = net.emit(self.op._replace(bias=bias), x, shape=shape)
+            y = net.emit(replace(self.op, bias=bias), x, shape=shape)
         return net.emit(self.norm, y) if self.norm else y
 
     def stored(self, section: Section, connected: bool, rows: range | None = None) -> list[Stored]:
@@ -99,5 +100,5 @@ def convolution_over(
 def binarised(section: Section, net: Builder, block: Block, x: Value) -> tuple[Block, Value]:
     """`binary` takes the signs of the weights, and `xnor` those of the input too."""
     xnor = section.flag("xnor")
-    op = block.op._replace(binary=section.flag("binary") or xnor)
+    op = replace(block.op, binary=section.flag("binary") or xnor)
     return block._replace(op=op), net.emit(ops.Activation("sign"), x) if xnor else x

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from darkpy.formats.cfg import Section
 from darkpy.formats.tree import Tree
@@ -90,9 +90,15 @@ class Builder:
             raise section.error(None, f"add {key}= with the layers to use")
         return [self.source(section, key, reference) for reference in references]
 
-    def emit(self, op: ops.Operation, *inputs: Value, shape: Shape | None = None) -> Value:
+    def emit(
+        self,
+        op: ops.Operation,
+        *inputs: Value,
+        shape: Shape | None = None,
+        dtype: DTypeLike = np.float32,
+    ) -> Value:
         """The output has the first input's shape unless told otherwise."""
-        self.nodes.append(Node(op, inputs, Value(shape or inputs[0].shape), self.index))
+        self.nodes.append(Node(op, inputs, Value(shape or inputs[0].shape, dtype), self.index))
         return self.nodes[-1].output
 
     def flatten(self, x: Value) -> Value:

@@ -1,5 +1,7 @@
 """Layers that bring earlier outputs together: routes, sums and products."""
 
+from dataclasses import replace
+
 from darkpy.formats.cfg import Section
 from darkpy.graph import ops
 from darkpy.graph.graph import Value
@@ -51,7 +53,7 @@ def _weighted(section: Section, net: Builder, inputs: list[Value]) -> list[Value
         weights = net.emit(ops.ChannelNorm("shifted"), weights)
     elif norm != "none":
         excess = net.emit(ops.Activation("leaky", 0, 1, -LEAST_WEIGHT), weights)
-        floored = net.emit(ops.LINEAR._replace(shift=LEAST_WEIGHT), excess)
+        floored = net.emit(replace(ops.LINEAR, shift=LEAST_WEIGHT), excess)
         weights = net.emit(ops.ChannelNorm("rectified"), floored)
     if kind != "per_channel":
         weights = net.emit(ops.Upsample((channels, 1), 1), weights, shape=Shape(count, channels))

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -226,6 +227,9 @@ class Network:
         outputs = [layer.output for layer in detectors or [last]]
         self.graph = Graph(net.input, net.nodes, outputs)
         self.loss = last.head if isinstance(last.head, Loss) and not detectors else None
+        for index, node in enumerate(net.nodes):
+            if self.loss and node.output is last.output and isinstance(node.op, ops.Softmax):
+                net.nodes[index] = node._replace(op=replace(node.op, feeds_loss=True))
         for layer in self.layers:
             if isinstance(layer.head, Loss) and (detectors or layer.output is not last.output):
                 self.untrainable.append(

@@ -1,5 +1,7 @@
 """[maxpool], [local_avgpool], [avgpool], [maxout] and [spp]."""
 
+import numpy as np
+
 from darkpy.formats.cfg import Section
 from darkpy.graph import ops
 from darkpy.graph.graph import Value
@@ -9,7 +11,6 @@ from darkpy.layers.windows import Window, blur, picks, read_size, read_window, u
 from darkpy.limits import WINDOW_SIDE
 
 LARGEST_INDEX = 1 << 24  # that a float holds exactly
-WIDEST_VECTOR = 16
 
 
 def _window(section: Section, axis: str, inputs: int) -> Window:
@@ -27,9 +28,17 @@ def _tiles(w: Window) -> bool:
     return w.size == w.stride and w.size * w.outputs == w.inputs and not w.before
 
 
+def _max_pool(y: Window, across: Window) -> ops.MaxPool:
+    return ops.MaxPool(
+        size=(y.size, across.size),
+        stride=(y.stride, across.stride),
+        padding=(y.before, across.before),
+    )
+
+
 def _maxima(net: Builder, x: Value, y: Window, across: Window) -> Value:
-    op = ops.MaxPool((y.size, across.size), (y.stride, across.stride), (y.before, across.before))
-    return net.emit(op, x, shape=Shape(x.shape.channels, y.outputs, across.outputs))
+    shape = Shape(x.shape.channels, y.outputs, across.outputs)
+    return net.emit(_max_pool(y, across), x, shape=shape)
 
 
 def _means(net: Builder, x: Value, y: Window, across: Window, count_padding: bool) -> Value:
@@ -43,7 +52,7 @@ def _along_depth(net: Builder, x: Value, window: Window, count_padding: bool | N
     """Reads the channels as (channels, depth). `count_padding` is None for maxima."""
     channels, height, width = x.shape
     pixels, rows = height * width, channels // window.inputs
-    if count_padding is None and _tiles(window) and window.size <= ops.SHUFFLED_STRIDE:
+    if count_padding is None and _tiles(window):
         shape = Shape(channels // window.size, height, width)
         return net.emit(ops.ChannelMax(window.size, adjacent=True), x, shape=shape)
     turned = net.permute(x, (channels, pixels), (1, 0), pixels, rows, window.inputs)
@@ -69,12 +78,13 @@ def maxpool(section: Section, net: Builder) -> Value:
     if section.flag("maxpool_depth"):
         return _channel_maxima(section, net, x)
     strided = [_window(section, *axis) for axis in zip("yx", x.shape[1:], strict=True)]
-    y = _maxima(net, x, *unstrided(section, strided))
+    windows = unstrided(section, strided)
+    y = _maxima(net, x, *windows)
     if section.flag("indices"):
         too_large = x.shape.height * x.shape.width > LARGEST_INDEX
         if section.is_set("depth") or section.is_set("antialiasing") or too_large:
             raise section.error("indices", "needs a plain pool over at most 2**24 pixels")
-        index = net.emit(ops.MaxIndex(net.nodes[-1].op), x, y, shape=y.shape)
+        index = net.emit(ops.MaxIndex(_max_pool(*windows)), x, y, shape=y.shape, dtype=np.int64)
         net.extras["indices", net.index] = index
     return _with_depth(section, net, blur(section, net, y, strided), None)
 
@@ -85,13 +95,12 @@ def _channel_maxima(section: Section, net: Builder, x: Value) -> Value:
     section.asked |= {"size", "stride"}
     channels, height, width = x.shape
     outputs = section.integer("out_channels", 1, 1, channels)
-    for size in (WIDEST_VECTOR, outputs) if WIDEST_VECTOR % outputs == 0 else (outputs,):
-        if x.shape.channels > size:
-            if spare := -x.shape.channels % size:  # fill the last round from the first
-                x = net.concat(x, net.take(x, Shape(spare, height, width), size - spare))
-            op = ops.ChannelMax(x.shape.channels // size, adjacent=False)
-            x = net.emit(op, x, shape=Shape(size, height, width))
-    return x
+    if outputs == channels:
+        return x
+    if spare := -channels % outputs:  # fill the last round from the first
+        x = net.concat(x, net.take(x, Shape(spare, height, width), first_channel=outputs - spare))
+    op = ops.ChannelMax(members=x.shape.channels // outputs, adjacent=False)
+    return net.emit(op, x, shape=Shape(outputs, height, width))
 
 
 def local_avgpool(section: Section, net: Builder) -> Value:

@@ -4,6 +4,8 @@ As in Darknet, U acts on the input, W on the state and V on the cell. What depen
 input comes before the first `Delay`, and so runs on all time steps at once.
 """
 
+from dataclasses import replace
+
 from darkpy.formats.cfg import Section
 from darkpy.graph import ops
 from darkpy.graph.graph import Value
@@ -155,7 +157,7 @@ def conv_lstm(section: Section, net: Builder) -> Value:
     y = state = net.emit(ops.Multiply(), net.emit(SIGMOID, emit), apply_named(net, memory, squash))
     if limit := section.integer("state_constrain", 32 * net.time_steps):
         bounded = net.emit(ops.Activation("hardtan", gain=1 / limit), memory)
-        memory = net.emit(ops.LINEAR._replace(gain=limit), bounded)
+        memory = net.emit(replace(ops.LINEAR, gain=limit), bounded)
     cell.carry("h", state)
     cell.carry("c", memory)
     if bottleneck and section.flag("shortcut") and outputs > 1:

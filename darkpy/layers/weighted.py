@@ -1,6 +1,7 @@
 """[convolutional], [connected], [deconvolutional], [local] and [implicit]."""
 
 import math
+from dataclasses import replace
 
 from darkpy.formats.cfg import Section
 from darkpy.graph import ops
@@ -11,8 +12,6 @@ from darkpy.layers.activations import activate
 from darkpy.layers.builder import Builder, Stored
 from darkpy.layers.windows import Window, blur, picks, unstrided
 from darkpy.limits import WINDOW_SIDE
-
-LARGEST_REPEAT = 8  # of a channel, for a depth multiplier to run as a depthwise convolution
 
 
 def convolutional(section: Section, net: Builder) -> Value:
@@ -32,10 +31,6 @@ def convolutional(section: Section, net: Builder) -> Value:
     x, windows = _padded(section, net, x, unstrided(section, strided))
     op = blocks.convolution_over(section, net, windows, channels, filters, groups)
     block, x = blocks.binarised(section, net, blocks.new_block(section, net, op), x)
-    if groups == channels > 1 and 1 < (repeats := filters // channels) <= LARGEST_REPEAT:
-        view = repeats, channels, x.shape.height * x.shape.width
-        x = net.permute(net.concat(*[x] * repeats), view, (1, 0, 2), filters, *x.shape[1:])
-        block = block._replace(op=block.op._replace(groups=filters))
     if section.text("share_index"):
         block = _shared(section, net, block)
     else:
@@ -62,12 +57,12 @@ def _padded(
         elif mode == "replicate":
             positions = [min(max(i, 0), last) for i in positions]
         axes.append(picks(positions, w.inputs))
-    x = net.resample(net.emit(ops.LINEAR._replace(shift=-fill), x) if fill else x, *axes)
+    x = net.resample(net.emit(replace(ops.LINEAR, shift=-fill), x) if fill else x, *axes)
     unpadded = [
         w._replace(inputs=len(taps), before=0, after=0, ceil=False)
         for w, taps in zip(windows, axes, strict=True)
     ]
-    return net.emit(ops.LINEAR._replace(shift=fill), x) if fill else x, unpadded
+    return net.emit(replace(ops.LINEAR, shift=fill), x) if fill else x, unpadded
 
 
 def _shared(section: Section, net: Builder, own: blocks.Block) -> blocks.Block:
@@ -75,11 +70,11 @@ def _shared(section: Section, net: Builder, own: blocks.Block) -> blocks.Block:
     other: blocks.Block | None = net.blocks.get(index + net.index * (index < 0))
     if not other:
         raise section.error("share_index", "must name an earlier [convolutional] layer")
-    kinds = {(b.op.weights.shape, b.op.groups, b.op.depthwise, not b.norm) for b in (own, other)}
+    kinds = {(b.op.weights.shape, b.op.groups, not b.norm) for b in (own, other)}
     if len(kinds) > 1:
         cause = "the two layers must agree in input channels, filters, size, groups and batch norm"
         raise section.error("share_index", cause)
-    return other._replace(op=own.op._replace(weights=other.op.weights))
+    return other._replace(op=replace(own.op, weights=other.op.weights))
 
 
 def connected(section: Section, net: Builder) -> Value:

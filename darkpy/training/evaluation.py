@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from darkpy.arguments import Size
+from darkpy.arguments import Size, read_model
 from darkpy.errors import DarkpyError
 from darkpy.formats.data import DataFile
 from darkpy.formats.files import PathLike, make_folder, write_csv
-from darkpy.model import Model, Search, load
+from darkpy.model import Model, Search
 from darkpy.training import metrics, results, text
 from darkpy.training.datasets import Dataset, read_datasets
 from darkpy.training.team import Team, current
@@ -36,6 +36,7 @@ def evaluate(
     split: str = "valid",
     out: PathLike | None = None,
     track: Tracker | None = None,
+    precision: str = "auto",
 ) -> dict[str, Any]:
     """Score one of the data file's lists, or a text's end, as `darkpy test --json` prints it.
 
@@ -47,12 +48,12 @@ def evaluate(
         )
     team = current()
     with team.together(list(map(str, (cfg, data, weights, metric, letterbox, size, top, split)))):
-        engine = size, team.threads(threads), device, lineage
+        backend = team.open_backend(device, precision=precision, threads=threads)
         if text.is_text(Path(data)):
-            model = load(cfg, weights, None, *engine)
+            model = Model(*read_model(cfg, weights, None, size, lineage), backend)
             return text.score(model, text.read_text(Path(data), model.network)[1])
         data_file, folder = DataFile(Path(data)), Path(out) if out and team.leads else None
-        model = load(cfg, weights, data_file, *engine)
+        model = Model(*read_model(cfg, weights, data_file, size, lineage), backend)
         (dataset,) = read_datasets(data_file, model.network, [split])
         if folder:
             make_folder(folder)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from darkpy.backends.cpu.training import Training
+from darkpy.backends import Backend, Conditions, Training
 from darkpy.errors import CfgError, ImageError, LimitError, TrainingError, WeightsError
 from darkpy.graph.ops import Array, Arrays
 from darkpy.layers.network import Network
@@ -53,10 +53,16 @@ class Result(NamedTuple):
 
 
 def learn(
-    engine: Training, network: Network, images: Array, truths: Any, seen: int, *forward: Any
+    engine: Training,
+    network: Network,
+    images: Array,
+    truths: Any,
+    *,
+    seen: int,
+    conditions: Conditions,
 ) -> float:
     """One mini-batch forward and backward. Returns its cost: the mean over the heads."""
-    engine.forward(images, *forward)
+    engine.forward(images, conditions)
     with np.errstate(all="ignore"):  # the caller stops a run whose cost is not finite
         if network.loss:
             costs = [network.loss.loss(engine.deltas[0], engine.outputs[0], np.asarray(truths))]
@@ -75,21 +81,20 @@ class Run:
         state: State,
         files: RunFiles,
         task: tasks.Task,
-        threads: int,
+        backend: Backend,
         team: Team,
     ) -> None:
         self.team = team
-        self.network, self.settings, self.files, self.threads = network, settings, files, threads
+        self.network, self.settings, self.files, self.backend = network, settings, files, backend
         self.position, self.task = state.position, task
         self.schedule = Schedule(network.options, state.position.seed)
         self.sizes = Sizes(network, state.position.seed)
         self._networks = {network.size: network}
-        self.engine = Training(
+        self.engine = backend.training(
             network.graph,
             state.arrays,
             network.rates,
             settings.optimiser,
-            threads,
             state.position.frozen,
         )
         if state.moments:
@@ -170,11 +175,12 @@ class Run:
         count, end = subdivisions // self.team.size, (done + 1) * subdivisions
         first = end - subdivisions + self.team.rank * count
         numbers = [*range(first, first + count), first + subdivisions]
-        if not self.team.leads:
-            self.engine.set_rolling_statistics(0)
+        self.team.begin_batch(self.engine)
         cost = sum(self._learn(*pair, spent) for pair in itertools.pairwise(numbers))
         if self.team.size > 1:
-            cost = self._combine(cost, range(first + count, end))
+            decay = math.prod(1 - rolling_rate(number) for number in range(first + count, end))
+            updates = network.graph.statistic_updates(network.time_steps)
+            cost = self.team.end_batch(self.engine, cost, decay, updates)
         loss = cost / self.settings.batch
         if not math.isfinite(loss):
             raise self._diverged(f"the loss became {loss}")
@@ -193,24 +199,17 @@ class Run:
                 raise
             self._save()
             raise TrainingError(f"{problem}. Mend or unlist it, then go on with --resume") from None
-        self.engine.crop_draws[:] = batch.crop_draws
         seen = (number + 1) * self.settings.mini_batch
-        masks = int(stream(self.position.seed, "dropout", number).integers(2**63))
-        forward = masks, rolling_rate(number), self.team.leads, spent
-        return learn(self.engine, self.planned, batch.images, batch.truths, seen, *forward)
-
-    def _combine(self, cost: float, later: range) -> float:
-        """Leaves every rank as one process would be after all the mini-batches.
-
-        Rolling statistics are a decaying sum, so each rank's part decays by the `later` ones.
-        """
-        decay = math.prod(1 - rolling_rate(number) for number in later)
-        parts = self.engine.rolling_statistics() * decay**self.engine.rolling_moves
-        totals = np.append(parts, np.float32(cost))
-        self.team.sum(totals)
-        self.team.sum(self.engine.pending_deltas())
-        self.engine.set_rolling_statistics(totals[:-1])
-        return float(totals[-1])
+        conditions = Conditions(
+            seed=int(stream(self.position.seed, "dropout", number).integers(2**63)),
+            rolling_rate=rolling_rate(number),
+            replace_unset=self.team.leads,
+            spent=spent,
+            crop_draws=batch.crop_draws,
+        )
+        return learn(
+            self.engine, self.planned, batch.images, batch.truths, seen=seen, conditions=conditions
+        )
 
     def _network_at(self, done: int) -> Network:
         budget = self.position.budget
@@ -227,7 +226,7 @@ class Run:
         return self._networks[size]
 
     def _validate(self) -> tuple[str, float]:
-        model = Model(self.network, self._finite_arrays(), None, self.threads)
+        model = Model(self.network, self._finite_arrays(), None, self.backend)
         try:
             with np.errstate(all="ignore"):
                 value = self.task.score(model)

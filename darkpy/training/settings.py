@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from darkpy import limits
-from darkpy.backends.cpu.training import Optimiser
+from darkpy.backends import Adam, Optimiser
 from darkpy.layers.network import Network
 from darkpy.model import Model
 from darkpy.training.datasets import Dataset
@@ -90,7 +90,8 @@ def read_settings(network: Network, freeze: int | None = None, ranks: int = 1) -
     adam = None
     if net.flag("adam"):
         epsilon = net.positive("eps", 1e-7 if network.lineage == "pjreddie" else 1e-6)
-        adam = net.number("b1", 0.9, 0, 0.999999), net.number("b2", 0.999, 0, 0.999999), epsilon
+        b1, b2 = net.number("b1", 0.9, 0, 0.999999), net.number("b2", 0.999, 0, 0.999999)
+        adam = Adam(b1, b2, epsilon)
     momentum, decay = net.number("momentum", 0.9, 0, 1), net.number("decay", 0.0001)
     ema_alpha = net.number("ema_alpha", 0, 0, 0.999999)
     optimiser = Optimiser(mini_batch * subdivisions, momentum, decay, adam, ema_alpha)

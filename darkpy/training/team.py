@@ -5,11 +5,15 @@ import functools
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
+from darkpy import backends
+from darkpy.backends import Backend, Training
 from darkpy.errors import DarkpyError, extra, needing
-from darkpy.graph.ops import Array
+from darkpy.graph.ops import Array, Parameter
 from darkpy.jit.machine import allowed_cores, usable_cores
 
 # How MPICH, Open MPI and Slurm tell a process how many were started.
@@ -42,15 +46,40 @@ class Team:
 
             self._world.Allreduce(MPI.IN_PLACE, array)
 
-    def threads(self, wanted: int | None) -> int | None:
-        """By default, the ranks that may run on the same cores divide them."""
+    def open_backend(self, device: str, *, precision: str, threads: int | None) -> Backend:
+        """The ranks on one machine take a card each, and by default divide the cores they share."""
         if not self._world:
-            return wanted
+            return backends.open(device, precision=precision, threads=threads)
         from mpi4py import MPI
 
         place = MPI.Get_processor_name(), allowed_cores()
-        share = max(1, usable_cores() // self.gather(place).count(place))
-        return share if wanted is None else wanted
+        places = self.gather(place)
+        if threads is None:
+            threads = max(1, usable_cores() // places.count(place))
+        local_rank = sum(machine == place[0] for machine, _ in places[: self.rank])
+        return backends.open(device, precision=precision, threads=threads, local_rank=local_rank)
+
+    def begin_batch(self, engine: Training) -> None:
+        """Only the leader keeps the old rolling statistics, so that `end_batch` can add all up."""
+        if not self.leads:
+            engine.set_statistics({p: np.zeros_like(a) for p, a in engine.statistics().items()})
+
+    def end_batch(
+        self, engine: Training, cost: float, decay: float, updates: Mapping[Parameter, int]
+    ) -> float:
+        """Leave every rank as one process would be after all the mini-batches. Returns their cost.
+
+        Rolling statistics are a decaying sum. Later ranks' mini-batches would have left `decay` of
+        this rank's part, for each of the `updates` that a statistic has in one pass.
+        """
+        statistics = engine.statistics()
+        parts = [array * decay ** updates[parameter] for parameter, array in statistics.items()]
+        totals = np.concatenate([*parts, [cost]], dtype=np.float32)
+        self.sum(totals)
+        engine.share_deltas(self.sum)
+        sums = np.split(totals, np.cumsum([len(part) for part in parts], dtype=int))
+        engine.set_statistics(dict(zip(statistics, sums[:-1], strict=True)))
+        return float(totals[-1])
 
     @contextlib.contextmanager
     def together(self, job: Any) -> Iterator[None]:

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
-from darkpy.arguments import choose_threads
 from darkpy.errors import TrainingError
 from darkpy.formats.data import DataFile
 from darkpy.formats.files import PathLike
@@ -40,6 +39,7 @@ def train(
     patience: int | None = None,
     report: Callable[[Progress], None] | None = None,
     habits: Habits = Habits(),  # noqa: B008
+    precision: str = "auto",
 ) -> Result:
     """Train from nothing, fine-tune `weights` from iteration 0, or `resume` the run in `out`.
 
@@ -54,7 +54,8 @@ def train(
     team = current()
     job = cfg, getattr(data, "path", data), weights, out, max_batches, minutes, resume, seed
     with team.together([*map(str, job), lineage, freeze, patience]):
-        thread_count = choose_threads(team.threads(threads), device)
+        backend = team.open_backend(device, precision=precision, threads=threads)
+        backend.check_training()
         network = Network.read(Path(cfg), None, lineage)
         settings = read_settings(network, freeze, team.size)
         source = data if isinstance(data, DataFile) else Path(data)
@@ -92,11 +93,11 @@ def train(
         state, fresh = team.share(first_state)
         setting = network, settings, habits, state.position.seed
         if isinstance(source, DataFile):
-            task = tasks.image_task(source, *setting, thread_count)
+            task = tasks.image_task(source, *setting, backend.threads)
         else:
             task = tasks.text_task(source, *setting)
         with contextlib.closing(task.loader):
-            run = Run(network, settings, state, files, task, thread_count, team)
+            run = Run(network, settings, state, files, task, backend, team)
             numbered_after = state.position.iteration if habits.keep_every else math.inf
             team.share(lambda: files.prepare(fresh, numbered_after))
             return run.finish(report or (lambda progress: None), habits.keep_every)

@@ -5,15 +5,18 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from darkpy.backends.cpu import forward, matrices, resampling
+from darkpy.backends.cpu import forward, matrices, moves, resampling
+from darkpy.backends.cpu.constants import base, identity, zeros
 from darkpy.backends.cpu.convolution import lower as convolution
 from darkpy.backends.cpu.convolution.parts import Filter, Output, activate, moments_call
+from darkpy.backends.cpu.moves import SUM_ROWS
 from darkpy.backends.cpu.parameters import Layout
-from darkpy.backends.cpu.plan import SUM_ROWS, Plan, base, identity, kernel
-from darkpy.backends.cpu.program import Call
+from darkpy.backends.cpu.plan import Plan
+from darkpy.backends.cpu.program import Call, kernel
+from darkpy.backends.cpu.rewrites import runs_depthwise
 from darkpy.backends.cpu.views import ALL, Span, View, blocks, ceil_div, product, split
 from darkpy.graph import ops
-from darkpy.graph.graph import Graph, Node, Value
+from darkpy.graph.graph import Graph, Node, Value, applies
 from darkpy.graph.ops import Parameter
 
 BATCH_STATISTICS = kernel("statistics", "batch_statistics")
@@ -49,42 +52,40 @@ class TrainingPlan(Plan):
         return self.layout.view(self.deltas, parameter)
 
     def gradient(self, value: Value, later: int = 0) -> View:
-        home, _ = self.places[value]
+        home, _ = self.maps.places[value]
         if home not in self._gradients:
-            self._gradients[home] = self.new_home(home), np.zeros(home.shape.channels, bool)
-        return self.within(self._gradients[home][0], value, later)
+            self._gradients[home] = self.maps.new_home(home), np.zeros(home.shape.channels, bool)
+        return self.maps.within(self._gradients[home][0], value, later)
 
     def write_gradient(self, value: Value, fill: bool = False) -> tuple[View, bool]:
         """The gradient's view, and whether to add to it. With `fill`, one always may."""
-        view, (home, first) = self.gradient(value), self.places[value]
+        view, (home, first) = self.gradient(value), self.maps.places[value]
         written = self._gradients[home][1][first : first + value.shape.channels]
         accumulate = fill or bool(written.any())
         if accumulate:
             edges = np.flatnonzero(np.diff(written, prepend=True, append=True)).tolist()
             for start, end in zip(edges[::2], edges[1::2], strict=True):
-                self.clear(view.at(ALL, ALL, ALL, slice(start, end)))
+                moves.clear(self.steps, view.at(ALL, ALL, ALL, slice(start, end)))
         written[:] = True
         return view, accumulate
 
     def send(self, value: Value, gradient: View, scale: float = 1.0) -> None:
         if value in self.needed:
             out, accumulate = self.write_gradient(value)
-            self.copy(out, gradient, scale, accumulate)
+            moves.copy(self.steps, out, gradient, scale, accumulate)
 
     def receive(self, outputs: list[Value]) -> list[View]:
         """Dense maps for the losses to write the outputs' gradients to."""
         views = []
         for value in outputs:
-            direct = self.places[value].home is value and value not in self._gradients
-            views.append(self.write_gradient(value)[0] if direct else self.new_map(value))
+            direct = self.maps.places[value].home is value and value not in self._gradients
+            views.append(self.write_gradient(value)[0] if direct else self.maps.new_map(value))
             if not direct:
                 self.send(value, views[-1])
         return views
 
     def lower_forward(self, draws: View, frozen: int) -> None:
-        normalised = {
-            (n.layer, n.inputs[0]) for n in self.graph.nodes if type(n.op) is ops.BatchNorm
-        }
+        normalised = {(n.layer, n.inputs[0]) for n in self.graph.nodes_of(ops.BatchNorm)}
 
         def lower_chain(nodes: list[Node]) -> None:
             node = nodes[0]
@@ -92,11 +93,13 @@ class TrainingPlan(Plan):
                 output = convolution.forward(self, nodes, (node.layer, node.output) in normalised)
                 if output.moments:
                     self.moments[node.output] = output.moments
-            elif isinstance(node.op, ops.BatchNorm):
+            elif applies(node, ops.BatchNorm):
                 batch_norm(self, node)
-            elif isinstance(node.op, ops.Dropout):
-                dropout(self, node, self.view(node.output), self.view(node.inputs[0]), False)
-            elif isinstance(node.op, ops.Crop):
+            elif applies(node, ops.Dropout):
+                dropout(
+                    self, node, self.view(node.output), self.view(node.inputs[0]), accumulate=False
+                )
+            elif applies(node, ops.Crop):
                 forward.crop_input(self, node, draws)
             else:
                 forward.lower(self, node)
@@ -111,11 +114,14 @@ class TrainingPlan(Plan):
                     self._backward(node)
                     parameter_gradients(self, node)
                 continue
-            self.layer = nodes[0].layer
+            self.steps.layer = nodes[0].layer
             for node in nodes:
                 if isinstance(node.op, ops.Delay):  # nothing comes back from the next mini-batch
-                    self.clear(
-                        self.gradient(node.output, self.time_steps).at(Span(0, self.sequences))
+                    moves.clear(
+                        self.steps,
+                        self.gradient(node.output, self.maps.time_steps).at(
+                            Span(0, self.maps.sequences)
+                        ),
                     )
             with self.each_time_step(backwards=True):
                 for node in nodes:
@@ -124,27 +130,32 @@ class TrainingPlan(Plan):
                 parameter_gradients(self, node)
 
     def _backward(self, node: Node) -> None:
-        self.layer = node.layer
+        self.steps.layer = node.layer
         if isinstance(node.op, ops.Carry):
-            self.send(node.inputs[0], self.gradient(self.delays[node.layer, node.op.name], later=1))
+            self.send(
+                node.inputs[0], self.gradient(self.maps.delays[node.layer, node.op.name], later=1)
+            )
         else:
             BACKWARD[type(node.op)](self, node, self.write_gradient(node.output, fill=True)[0])
 
 
 def channel_runs(plan: Plan, partials: View) -> Span:
-    return split(partials.shape[2], plan.parts(4 * math.prod(partials.shape)), 16)
+    return split(partials.shape[2], plan.tasks.parts(4 * math.prod(partials.shape)), 16)
 
 
-def batch_norm(plan: TrainingPlan, node: Node) -> None:
-    x, moments = plan.view(node.inputs[0]), plan.moments.get(node.inputs[0])
+def batch_norm(plan: TrainingPlan, node: Node[ops.BatchNorm]) -> None:
+    op, x, moments = node.op, plan.view(node.inputs[0]), plan.moments.get(node.inputs[0])
     if not moments:
-        region = plan.strips(x.shape)
+        region = plan.tasks.strips(x.shape)
         moments, call = moments_call(region.of(x), region, x.shape[3])
         plan.step("moments", [call], len(region.patch))
-    kept = plan.over_time(plan.time_steps if plan.looping else 1, 4, x.shape[3])
+    kept = plan.maps.over_time(plan.maps.time_steps if plan.steps.looping else 1, 4, x.shape[3])
     statistics = plan.statistics[node.output] = kept.at(0)
     run = channel_runs(plan, moments)
-    stored = (plan.parameter(parameter).at(run) for parameter in node.op[:4])
+    stored = (
+        plan.parameter(parameter).at(run)
+        for parameter in (op.scales, op.biases, op.mean, op.variance)
+    )
     arguments = (
         statistics.at(ALL, run),
         moments.at(ALL, ALL, run),
@@ -156,7 +167,7 @@ def batch_norm(plan: TrainingPlan, node: Node) -> None:
 
 
 def gradient_sums(plan: Plan, gradient: View, x: View, op: ops.Activation, affine: View) -> View:
-    run = plan.pixel_runs(x)
+    run = plan.tasks.pixel_runs(x)
     sums = View.new("arena", len(run.start), 2, x.shape[3])
     maps = (view.pixels().at(run) for view in (gradient, x))
     arguments = sums.at(np.arange(len(run.start))), *maps, affine, op.slope
@@ -169,12 +180,18 @@ def pass_gradient(
 ) -> None:
     out, accumulate = plan.write_gradient(node.inputs[0])
     maps = [out, gradient, plan.view(node.inputs[0])]
-    plan.per_pixel(
-        "activation gradient", INPUT_GRADIENT.of(op.name), maps, affine, accumulate, op.slope
+    moves.per_pixel(
+        plan.steps,
+        "activation gradient",
+        INPUT_GRADIENT.of(op.name),
+        maps,
+        affine,
+        accumulate,
+        op.slope,
     )
 
 
-def batch_norm_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
+def batch_norm_backward(plan: TrainingPlan, node: Node[ops.BatchNorm], gradient: View) -> None:
     op, x, statistics = node.op, plan.view(node.inputs[0]), plan.statistics[node.output]
     sums = gradient_sums(plan, gradient, x, op.activation, statistics)
     affine, run = View.new("arena", 4, x.shape[3]), channel_runs(plan, sums)
@@ -191,7 +208,7 @@ def parameter_gradients(plan: TrainingPlan, node: Node) -> None:
     op = node.op
     if isinstance(op, ops.Learned):
         total, gradient = plan.delta(op.values).merge(0, 2), plan.gradient(node.output).merge(1, 2)
-        run = split(total.shape[0], plan.parts(math.prod(gradient.shape)))
+        run = split(total.shape[0], plan.tasks.parts(math.prod(gradient.shape)))
         images = gradient.transpose(1, 0, 2).at(run, None)
         plan.step(
             "sum", [Call(SUM_ROWS, (total.at(run), images, total.at(run), 1.0))], len(run.start)
@@ -201,14 +218,16 @@ def parameter_gradients(plan: TrainingPlan, node: Node) -> None:
     gradient = plan.gradient(node.output)
     if op.bias and op.bias in plan.trainable:
         sums = gradient_sums(plan, gradient, gradient, ops.LINEAR, identity(gradient.shape[3]))
-        plan.add_up(plan.delta(op.bias), sums.at(ALL, 0))
+        moves.add_up(plan.steps, plan.delta(op.bias), sums.at(ALL, 0))
     if op.weights in plan.trainable:
-        x = (plan.view if op.depthwise or op.transposed else plan.any_layout)(node.inputs[0])
+        x = (plan.view if runs_depthwise(op) or op.transposed else plan.maps.any_layout)(
+            node.inputs[0]
+        )
         larger, smaller = (gradient, x) if op.transposed else (x, gradient)
         convolution.weight_gradient(plan, larger, smaller, Filter.of(op, plan.delta(op.weights)))
 
 
-def convolution_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
+def convolution_backward(plan: TrainingPlan, node: Node[ops.Convolution], gradient: View) -> None:
     if node.inputs[0] in plan.needed:
         filt = convolution.filter_of(plan, node.op)
         out, accumulate = plan.write_gradient(node.inputs[0])
@@ -220,17 +239,19 @@ def convolution_backward(plan: TrainingPlan, node: Node, gradient: View) -> None
             convolution.input_gradient(plan, out, accumulate, gradient, filt)
 
 
-def channel_max_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
+def channel_max_backward(plan: TrainingPlan, node: Node[ops.ChannelMax], gradient: View) -> None:
     out, accumulate = plan.write_gradient(node.inputs[0])
     maps = [out, plan.view(node.inputs[0]), plan.view(node.output), gradient]
     if node.op.adjacent:
-        plan.per_pixel("channel max", ADJACENT_MAX_GRADIENT.of(node.op.members), maps, accumulate)
+        moves.per_pixel(
+            plan.steps, "channel max", ADJACENT_MAX_GRADIENT.of(node.op.members), maps, accumulate
+        )
     else:
         to_first_maxima(plan, node.op.as_pool(), forward.member_views(*maps), accumulate)
 
 
-def max_pool_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
-    size, stride, padding = node.op
+def max_pool_backward(plan: TrainingPlan, node: Node[ops.MaxPool], gradient: View) -> None:
+    size, stride, padding = node.op.size, node.op.stride, node.op.padding
     x, pooled = plan.view(node.inputs[0]), plan.view(node.output)
     covers = all(pooled.shape[1 + i] * size[i] >= x.shape[1 + i] + padding[i] for i in range(2))
     tiles = stride == size and covers
@@ -242,7 +263,7 @@ def to_first_maxima(plan: Plan, op: ops.MaxPool, maps: list[View], accumulate: b
     out, x, pooled, gradient = maps
     images, height, _, channels = pooled.shape
     # Windows that overlap write to the same rows, so their tasks divide the channels instead.
-    parts = plan.parts(math.prod(x.shape))
+    parts = plan.tasks.parts(math.prod(x.shape))
     each = ceil_div(parts, images)
     strips = split(height, each if op.stride[0] >= op.size[0] else 1)
     runs = split(channels, ceil_div(each, len(strips.start)), 16)
@@ -253,12 +274,14 @@ def to_first_maxima(plan: Plan, op: ops.MaxPool, maps: list[View], accumulate: b
     plan.step("max pool gradient", [Call(MAX_POOL_GRADIENT, arguments)], len(index))
 
 
-def dropout(plan: TrainingPlan, node: Node, out: View, x: View, accumulate: bool) -> None:
+def dropout(
+    plan: TrainingPlan, node: Node[ops.Dropout], out: View, x: View, accumulate: bool
+) -> None:
     images, height, _, channels = x.shape
     first, maps = node.layer * 0x9E3779B9, (out, x, base(out, accumulate))  # layers start far apart
     seed, probability = View.of(plan.seed), node.op.probability
     if node.op.block:
-        strips = split(height, ceil_div(plan.parts(math.prod(x.shape)), images))
+        strips = split(height, ceil_div(plan.tasks.parts(math.prod(x.shape)), images))
         (_, rows), (image, _) = product(blocks(images, 1), strips)
         draws = (
             View.new("scratch", 2, channels),
@@ -270,19 +293,19 @@ def dropout(plan: TrainingPlan, node: Node, out: View, x: View, accumulate: bool
         call = Call(DROP_BLOCKS, (*(view.at(image, rows) for view in maps), *settings))
         plan.step("dropblock", [call], len(image))
         return
-    run = plan.pixel_runs(out)
+    run = plan.tasks.pixel_runs(out)
     parts = (view.pixels().at(run) for view in maps)
     call = Call(DROP_VALUES, (*parts, seed, first + run.start * channels, probability))
     plan.step("dropout", [call], len(run.start))
 
 
-def dropout_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
+def dropout_backward(plan: TrainingPlan, node: Node[ops.Dropout], gradient: View) -> None:
     out, accumulate = plan.write_gradient(node.inputs[0])
     dropout(plan, node, out, gradient, accumulate)
 
 
-def add_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
-    for value, factor in zip(node.inputs, node.op, strict=True):
+def add_backward(plan: TrainingPlan, node: Node[ops.Add], gradient: View) -> None:
+    for value, factor in zip(node.inputs, (node.op.alpha, node.op.beta), strict=True):
         plan.send(value, gradient, factor)
 
 
@@ -291,21 +314,21 @@ def concat_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
         plan.send(node.inputs[index], gradient.at(ALL, ALL, ALL, channels))
 
 
-def take_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
+def take_backward(plan: TrainingPlan, node: Node[ops.Take], gradient: View) -> None:
     if not forward.is_view(plan, node):
         out, _ = plan.write_gradient(node.inputs[0], fill=True)
         part = forward.lattice(out, gradient.shape, node.op.step, node.op.first_channel)
-        plan.copy(part, gradient, accumulate=True)
+        moves.copy(plan.steps, part, gradient, accumulate=True)
 
 
-def spread_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
+def spread_backward(plan: TrainingPlan, node: Node[ops.Spread], gradient: View) -> None:
     shape = plan.view(node.inputs[0]).shape
     plan.send(node.inputs[0], forward.lattice(gradient, shape, node.op.step))
 
 
 def flatten_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
-    unflattened = plan.new_map(node.inputs[0])
-    plan.transpose(unflattened.merge(1, 2), forward.planes(gradient, unflattened))
+    unflattened = plan.maps.new_map(node.inputs[0])
+    moves.transpose(plan.steps, unflattened.merge(1, 2), forward.planes(gradient, unflattened))
     plan.send(node.inputs[0], unflattened)
 
 
@@ -321,15 +344,19 @@ def multiply_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
         if factors.shape == x.shape:
             forward.scale(plan, out, gradient, x, base(out, accumulate))
         elif factors.shape[3] == x.shape[3]:
-            products = plan.new_map(node.output)
+            products = plan.maps.new_map(node.output)
             forward.scale(plan, products, gradient, x)
             whole = ops.SumPool((x.shape[1], x.shape[2]), 1.0)
             forward.sum_blocks(plan, out, products, whole, accumulate)
         else:
-            plan.per_pixel("dot", DOT_PIXELS, [out, gradient, x, base(out, accumulate)])
+            moves.per_pixel(
+                plan.steps, "dot", DOT_PIXELS, [out, gradient, x, base(out, accumulate)]
+            )
 
 
-def matrix_product_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
+def matrix_product_backward(
+    plan: TrainingPlan, node: Node[ops.MatrixProduct], gradient: View
+) -> None:
     a, b = map(matrices.turned, map(plan.view, node.inputs), node.op.transposed, strict=True)
     factors = (gradient, matrices.turned(b)), (matrices.turned(a), gradient)
     for value, flip, pair in zip(node.inputs, node.op.transposed, factors, strict=True):
@@ -338,48 +365,68 @@ def matrix_product_backward(plan: TrainingPlan, node: Node, gradient: View) -> N
             matrices.matrix_product(plan, matrices.turned(out, flip), *pair, accumulate)
 
 
-def resample_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
+def resample_backward(plan: TrainingPlan, node: Node[ops.Resample], gradient: View) -> None:
     out, accumulate = plan.write_gradient(node.inputs[0])
-    op = ops.Resample(*map(resampling.transposed, node.op, out.shape[1:3], strict=False))
+    op = ops.Resample(
+        rows=resampling.transposed(node.op.rows, out.shape[1]),
+        columns=resampling.transposed(node.op.columns, out.shape[2]),
+    )
     resampling.resample(plan, out, gradient, op, accumulate)
 
 
-def permute_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
+def permute_backward(plan: TrainingPlan, node: Node[ops.Permute], gradient: View) -> None:
     out, accumulate = plan.write_gradient(node.inputs[0])
     resampling.permute(plan, out, gradient, node.op.inverse(), accumulate)
 
 
-def lookup_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
+def lookup_backward(plan: TrainingPlan, node: Node[ops.Lookup], gradient: View) -> None:
     out, accumulate = plan.write_gradient(node.inputs[0])
     maps = [out, plan.view(node.inputs[0]), gradient, base(out, accumulate)]
     forward.look_up(plan, node.op, maps, backward=True)
 
 
-def channel_norm_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
+def channel_norm_backward(plan: TrainingPlan, node: Node[ops.ChannelNorm], gradient: View) -> None:
     out, accumulate = plan.write_gradient(node.inputs[0])
     maps = [out, gradient, plan.view(node.inputs[0]), plan.view(node.output), base(out, accumulate)]
     settings = forward.NORMALISED[node.op.kind], forward.CHANNEL_NORM_EPSILON
-    plan.per_pixel("normalise gradient", NORMALISE_GRADIENT, maps, *settings)
+    moves.per_pixel(plan.steps, "normalise gradient", NORMALISE_GRADIENT, maps, *settings)
 
 
-def sum_pool_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
+def softmax_backward(plan: TrainingPlan, node: Node[ops.Softmax], gradient: View) -> None:
+    """Within each group, y * (gradient - the sum of gradient * y) / temperature."""
+    if node.op.feeds_loss:
+        plan.send(node.inputs[0], gradient)
+        return
+    y, unscaled = plan.view(node.output), plan.maps.new_map(node.output)
+    edges = np.array(node.op.edges)
+    groups = Span(edges[:-1], np.diff(edges))
+    (pixels, channels), (_, group) = product(plan.tasks.pixel_runs(y), groups)
+    parts = [view.pixels().at(pixels, channels) for view in (unscaled, gradient, y, y)]
+    settings = zeros(*parts[0].shape), forward.NORMALISED["exponential"], 0.0
+    plan.step("softmax gradient", [Call(NORMALISE_GRADIENT, (*parts, *settings))], group == 0)
+    plan.send(node.inputs[0], unscaled, scale=1 / node.op.temperature)
+
+
+def sum_pool_backward(plan: TrainingPlan, node: Node[ops.SumPool], gradient: View) -> None:
     out, accumulate = plan.write_gradient(node.inputs[0])
-    forward.repeat_blocks(plan, out, gradient, ops.Upsample(*node.op), accumulate)
+    forward.repeat_blocks(
+        plan, out, gradient, ops.Upsample(node.op.size, node.op.scale), accumulate
+    )
 
 
-def upsample_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
+def upsample_backward(plan: TrainingPlan, node: Node[ops.Upsample], gradient: View) -> None:
     out, accumulate = plan.write_gradient(node.inputs[0])
-    forward.sum_blocks(plan, out, gradient, ops.SumPool(*node.op), accumulate)
+    forward.sum_blocks(plan, out, gradient, ops.SumPool(node.op.size, node.op.scale), accumulate)
 
 
-def activation_backward(plan: TrainingPlan, node: Node, gradient: View) -> None:
+def activation_backward(plan: TrainingPlan, node: Node[ops.Activation], gradient: View) -> None:
     if node.op.name == "probability":  # its derivative is 1
         plan.send(node.inputs[0], gradient)
     else:
         pass_gradient(plan, node, gradient, node.op, forward.affine_of(node.op, gradient.shape[3]))
 
 
-BACKWARD: dict[type, Callable[[TrainingPlan, Node, View], None]] = {
+BACKWARD: dict[type, Callable[..., None]] = {
     ops.Activation: activation_backward,
     ops.Add: add_backward,
     ops.BatchNorm: batch_norm_backward,
@@ -397,7 +444,7 @@ BACKWARD: dict[type, Callable[[TrainingPlan, Node, View], None]] = {
     ops.Multiply: multiply_backward,
     ops.Permute: permute_backward,
     ops.Resample: resample_backward,
-    ops.Softmax: lambda plan, node, gradient: plan.send(node.inputs[0], gradient),
+    ops.Softmax: softmax_backward,
     ops.Spread: spread_backward,
     ops.SumPool: sum_pool_backward,
     ops.Take: take_backward,

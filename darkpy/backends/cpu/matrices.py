@@ -1,9 +1,12 @@
 """Products of matrices that are both results of earlier layers."""
 
+from darkpy.backends.cpu import moves
+from darkpy.backends.cpu.constants import zeros
 from darkpy.backends.cpu.convolution.parts import Store, multiply
+from darkpy.backends.cpu.moves import BLEND
 from darkpy.backends.cpu.parameters import panel_layout
-from darkpy.backends.cpu.plan import BLEND, Plan, kernel, zeros
-from darkpy.backends.cpu.program import Call
+from darkpy.backends.cpu.plan import Plan
+from darkpy.backends.cpu.program import Call, kernel
 from darkpy.backends.cpu.views import ALL, Span, View, blocks, ceil_div, product, round_up, split
 
 CHANNEL_PRODUCTS = kernel("matrices", "channel_products")
@@ -20,12 +23,12 @@ def matrix_product(plan: Plan, out: View, a: View, b: View, accumulate: bool = F
     if 2 * channels < plan.lanes or min(rows, columns, a.shape[2]) > LARGEST_LANEWISE:
         operands = [View.new("arena", images, channels, *view.shape[1:3]) for view in (out, a, b)]
         for planes, view in zip(operands[1:], (a, b), strict=True):
-            plan.transpose(planes.transpose(0, 2, 1, 3), view)
+            moves.transpose(plan.steps, planes.transpose(0, 2, 1, 3), view)
         _plane_products(plan, *operands)
         result = View.new("arena", *out.shape) if accumulate else out
-        plan.transpose(result, operands[0].transpose(0, 2, 1, 3))
+        moves.transpose(plan.steps, result, operands[0].transpose(0, 2, 1, 3))
         if accumulate:
-            plan.copy(out, result, accumulate=True)
+            moves.copy(plan.steps, out, result, accumulate=True)
         return
     runs = blocks(channels, 16)
     strips = split(rows, ceil_div(2 * plan.threads, images * len(runs.start)), 4)
@@ -41,7 +44,7 @@ def _plane_products(plan: Plan, out: View, a: View, b: View) -> None:
     """Of [images, matrices, rows, columns]."""
     images, matrices, rows, columns = out.shape
     parts = ceil_div(
-        plan.parts(images * matrices * rows * columns * (1 + a.shape[3] // 16)), images
+        plan.tasks.parts(images * matrices * rows * columns * (1 + a.shape[3] // 16)), images
     )
     cuts = split(matrices, parts), split(rows, ceil_div(parts, matrices), 6)
     (_, run, strip, panel), (image, *_, index) = product(

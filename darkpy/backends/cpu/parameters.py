@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from darkpy.backends.cpu.rewrites import runs_depthwise
 from darkpy.backends.cpu.views import LINE, Span, View, ceil_div, round_up
+from darkpy.errors import CfgError
 from darkpy.graph.graph import Node
 from darkpy.graph.ops import Array, Arrays, Convolution, Learned, Parameter
 from darkpy.jit import target
@@ -29,6 +31,18 @@ class Slot(NamedTuple):
     shape: tuple[int, ...]
 
 
+def _packed_shape(node: Node, parameter: Parameter) -> tuple[int, ...]:
+    if isinstance(node.op, Learned):
+        return *parameter.shape[1:], parameter.shape[0]
+    if not (isinstance(node.op, Convolution) and parameter == node.op.weights):
+        return parameter.shape
+    filters, channels, height, width = parameter.shape
+    if runs_depthwise(node.op):
+        return height, width, filters
+    panels, panel_width = panel_layout(filters // node.op.groups)
+    return node.op.groups, panels, channels, height, width, panel_width
+
+
 class Layout:
     """Where each parameter is in a block. Values, gradients and momenta each have such a block.
 
@@ -42,19 +56,15 @@ class Layout:
         self.size = 0
         for node in nodes:
             for parameter in node.parameters:
-                if parameter in self.slots:
-                    continue
-                shape = parameter.shape
-                if isinstance(node.op, Convolution) and parameter == node.op.weights:
-                    filters, *window = shape
-                    panels, width = panel_layout(filters // node.op.groups)
-                    dense = node.op.groups, panels, *window, width
-                    shape = (*window[1:], filters) if node.op.depthwise else dense
-                elif isinstance(node.op, Learned):
-                    shape = *shape[1:], shape[0]
-                size = math.prod(shape)
-                self.slots[parameter] = Slot(Span(self.size, size), shape)
-                self.size += round_up(size, LINE)
+                shape = _packed_shape(node, parameter)
+                if parameter not in self.slots:
+                    self.slots[parameter] = Slot(Span(self.size, math.prod(shape)), shape)
+                    self.size += round_up(math.prod(shape), LINE)
+                elif self.slots[parameter].shape != shape:
+                    raise CfgError(
+                        f"layers {parameter.layer} and {node.layer} share depthwise weights, "
+                        "so their strides must both be under 16, or neither"
+                    )
 
     def view(self, block: View, parameter: Parameter) -> View:
         span, shape = self.slots[parameter]

@@ -1,47 +1,42 @@
 """Time a program layer by layer, beside what this machine could do at best."""
 
 import itertools
-import time
-from collections.abc import Callable
-from typing import NamedTuple
-
-import numpy as np
 
 from darkpy.backends.cpu.convolution.parts import Store, multiply
+from darkpy.backends.cpu.moves import SUM_ROWS
 from darkpy.backends.cpu.parameters import Layout, panel_layout
-from darkpy.backends.cpu.plan import SUM_ROWS, Plan
+from darkpy.backends.cpu.plan import Plan
 from darkpy.backends.cpu.program import Call, Program
+from darkpy.backends.cpu.rewrites import runs_depthwise
 from darkpy.backends.cpu.views import ALL, View, blocks
-from darkpy.graph.graph import Graph
+from darkpy.backends.interface import LayerTime, PlannedStep, Timing
+from darkpy.backends.timing import median_seconds, random_images
+from darkpy.graph import ops
+from darkpy.graph.graph import Graph, Node
 from darkpy.jit.memory import allocate
 
 
-class LayerTime(NamedTuple):
-    layer: int
-    steps: str
-    ms: float
-    floor_ms: float
+def operation_names(node: Node) -> list[str]:
+    op = node.op
+    if not isinstance(op, ops.Convolution):
+        name = op.name if isinstance(op, ops.Activation) else type(op).__name__.lower()
+        return [name] + ["add"] * (isinstance(op, ops.Multiply) and len(node.inputs) == 3)
+    names = ["depthwise" if runs_depthwise(op) else "convolution"]
+    names += [op.activation.name] * (op.activation != ops.LINEAR)
+    names += ["multiply" if op.multiplies else "add"] * (len(node.inputs) > 1)
+    return names + [type(op.pool).__name__.lower()] * bool(op.pool)
 
 
-class Timing(NamedTuple):
-    total_ms: float
-    peak_gflops: float
-    bandwidth_gbs: float
-    layers: list[LayerTime]
-
-
-def median_seconds(parts: list[Callable[[], None]], seconds: float) -> list[float]:
-    """Runs the parts in order, again and again, so that each meets the cache as it really would."""
-    rounds: list[np.ndarray] = []
-    deadline = time.perf_counter() + seconds
-    while len(rounds) < 3 or time.perf_counter() < deadline:
-        marks = [time.perf_counter()]
-        for part in parts:
-            part()
-            marks.append(time.perf_counter())
-        rounds.append(np.diff(marks))
-    medians: list[float] = np.median(rounds[1:], axis=0).tolist()
-    return medians
+def planned_steps(lowered: list[tuple[list[Node], list[str]]]) -> list[PlannedStep]:
+    return [
+        PlannedStep(
+            layer=nodes[0].layer,
+            operations=[name for node in nodes for name in operation_names(node)],
+            steps=labels,
+            output=str(nodes[-1].output.shape),
+        )
+        for nodes, labels in lowered
+    ]
 
 
 def machine_rates(graph: Graph, threads: int) -> tuple[float, float]:
@@ -60,7 +55,7 @@ def machine_rates(graph: Graph, threads: int) -> tuple[float, float]:
         View.new("scratch", 1, 16),
     )
     plan.step("bandwidth", [Call(SUM_ROWS, (total, source.at(ALL), total, 0.0))], 64)
-    program = Program(plan.steps, threads)
+    program = Program(plan.steps.added, threads)
     peak, read = median_seconds([lambda: program.run(0, 1), lambda: program.run(1, 2)], 0.2)
     return 2 * threads * repeats * rows * depth * width / peak, memory.nbytes / read
 
@@ -68,7 +63,7 @@ def machine_rates(graph: Graph, threads: int) -> tuple[float, float]:
 def measure(program: Program, graph: Graph, batch: int, training: bool, seconds: float) -> Timing:
     results = [allocate(batch * value.shape.size) for value in graph.outputs]
     peak, bandwidth = machine_rates(graph, program.threads)
-    images = np.random.default_rng(0).random((batch, *graph.input.shape), np.float32)
+    images = random_images(graph, batch)
     program.lend(images, *results)
     (total,) = median_seconds([program.run], seconds / 2)
     runs = [

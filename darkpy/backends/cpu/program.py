@@ -17,6 +17,10 @@ from darkpy.jit.memory import allocate
 ROWS_PER_JOB = 4000  # control returns to Python, and to Ctrl-C, about this often
 
 
+def kernel(module: str, name: str) -> Kernel:
+    return Kernel(f"darkpy.backends.cpu.kernels.{module}", name)
+
+
 class Call(NamedTuple):
     kernel: Kernel
     arguments: tuple[Any, ...]  # views, floats and `PerRow` integers

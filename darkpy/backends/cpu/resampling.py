@@ -4,8 +4,11 @@ import math
 
 import numpy as np
 
-from darkpy.backends.cpu.plan import Plan, constant, kernel
-from darkpy.backends.cpu.program import Call
+from darkpy.backends.cpu import moves
+from darkpy.backends.cpu.constants import constant
+from darkpy.backends.cpu.plan import Plan
+from darkpy.backends.cpu.program import Call, kernel
+from darkpy.backends.cpu.rewrites import SHUFFLED_STRIDE
 from darkpy.backends.cpu.views import (
     ALL,
     Span,
@@ -18,7 +21,6 @@ from darkpy.backends.cpu.views import (
     split,
 )
 from darkpy.graph import ops
-from darkpy.graph.ops import SHUFFLED_STRIDE
 
 RESAMPLE = kernel("resampling", "resample")
 GATHER = kernel("resampling", "gather")
@@ -61,7 +63,9 @@ def block_sums(out: View, x: View, op: ops.SumPool) -> Call:
 
 
 def resample(plan: Plan, out: View, x: View, op: ops.Resample, accumulate: bool = False) -> None:
-    region = plan.strips(out.shape, plan.parts(math.prod(out.shape) + math.prod(x.shape)))
+    region = plan.tasks.strips(
+        out.shape, plan.tasks.parts(math.prod(out.shape) + math.prod(x.shape))
+    )
     call = resample_call(region.of(out), x.at(region.images), op, region.rows, accumulate)
     plan.step("resample", [call], len(region.patch))
 
@@ -74,11 +78,17 @@ def permute(plan: Plan, out: View, x: View, op: ops.Permute, accumulate: bool = 
     if x.can_merge(1, 3) and out.can_merge(1, 3) and size > 1:
         flat_out, flat_x, step = out.merge(1, 3), x.merge(1, 3), int(table.flat[1])
         if np.array_equal(table.ravel(), np.arange(size)):
-            plan.copy(flat_out.at(ALL, None, None), flat_x.at(ALL, None, None), 1.0, accumulate)
+            moves.copy(
+                plan.steps,
+                flat_out.at(ALL, None, None),
+                flat_x.at(ALL, None, None),
+                1.0,
+                accumulate,
+            )
             return
         whole = not accumulate and step and size % step == 0
         if whole and np.array_equal(table.ravel(), np.arange(size).reshape(-1, step).T.ravel()):
-            plan.transpose(flat_out.split(1, size // step), flat_x.split(1, step))
+            moves.transpose(plan.steps, flat_out.split(1, size // step), flat_x.split(1, step))
             return
     # Channels move in runs, and often by the same offsets in every pixel.
     steps = np.diff(table)
@@ -87,7 +97,7 @@ def permute(plan: Plan, out: View, x: View, op: ops.Permute, accumulate: bool = 
     length = length if length >= 4 else 1
     relative = table[:, ::length] - table[:, :1]
     offsets = constant(relative[:1] if (relative == relative[0]).all() else relative)
-    parts = ceil_div(plan.parts(2 * images * size), images)
+    parts = ceil_div(plan.tasks.parts(2 * images * size), images)
     cuts = split(len(table), parts), split(channels // length, ceil_div(parts, len(table)))
     (_, pixels, runs), (image, *_) = product(blocks(images, 1), *cuts)
     source = x.at(image)
@@ -97,7 +107,7 @@ def permute(plan: Plan, out: View, x: View, op: ops.Permute, accumulate: bool = 
         constant(table[:, 0]).at(pixels),
         offsets.broadcast(relative.shape).at(pixels, runs),
     )
-    tasks = plan.parts(2 * images * size)
+    tasks = plan.tasks.parts(2 * images * size)
     opens_task = np.isin(np.arange(len(image)), split(len(image), tasks).start)
     plan.step(
         "permute",

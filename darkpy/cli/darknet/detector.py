@@ -164,10 +164,11 @@ def calc_anchors(data: str, count: int, width: int, height: int, **_: Any) -> No
 @flags.shared
 def demo(
     data: str, cfg: str, weights: str, video: str | None, thresh: float, hier: float, camera: int,
-    letter_box: bool | None, threads: int | None, lineage: str | None, **outputs: Any,
+    letter_box: bool | None, **outputs: Any,
 ) -> None:  # fmt: skip
     """Detect in each frame of VIDEO, or of a camera."""
-    model = load(cfg, weights, DataFile(Path(data)), threads=threads, lineage=lineage)
+    engine = {key: outputs.pop(key) for key in ("threads", "precision", "lineage")}
+    model = load(cfg, weights, DataFile(Path(data)), **engine)
     search = model.search(thresh, 0.45, letter_box, hier)
     showing.demo(model, search, video or str(camera), **outputs)
 

@@ -65,6 +65,7 @@ shared = common.stacked(
     click.option("-i", expose_value=False, callback=_choose_device, help="A GPU's number."),
     click.option("-gpus", expose_value=False, callback=_choose_device, help="GPUs' numbers."),
     click.option("--threads", type=int, help="Threads to use [default: the available cores]."),
+    common.precision_option,
     common.lineage_option,
 )
 clear = click.option("-clear", is_flag=True, help="Count iterations from 0.")

@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+from darkpy.backends.cpu import moves
+from darkpy.backends.cpu.constants import zeros
 from darkpy.backends.cpu.convolution import costs
 from darkpy.backends.cpu.convolution.parts import (
     Filter,
@@ -14,8 +16,10 @@ from darkpy.backends.cpu.convolution.parts import (
     multiply,
     scratch_map,
 )
-from darkpy.backends.cpu.plan import BLEND, Plan, Region, kernel, zeros
-from darkpy.backends.cpu.program import Call
+from darkpy.backends.cpu.moves import BLEND
+from darkpy.backends.cpu.plan import Plan
+from darkpy.backends.cpu.program import Call, kernel
+from darkpy.backends.cpu.tasks import Region
 from darkpy.backends.cpu.views import (
     ALL,
     LINE,
@@ -98,7 +102,7 @@ def convolve_groups(plan: Plan, x: View, filt: Filter, output: Output) -> None:
     images, height, width, filters = output.shape
     groups, _, channels, *_ = filt.weights.shape
     heavy = math.prod(filt.weights.shape) > math.prod(x.shape)
-    parts = plan.parts(math.prod(filt.weights.shape) + 2 * math.prod(x.shape))
+    parts = plan.tasks.parts(math.prod(filt.weights.shape) + 2 * math.prod(x.shape))
     runs = split(groups, parts if heavy else ceil_div(parts * output.unit, images * height))
     strips = ceil_div(parts, len(runs.start))
     rows = split(height, ceil_div(strips, images), output.unit)
@@ -226,20 +230,22 @@ def by_group(view: View, groups: PerRow) -> View:
 
 def depthwise_weight_gradient(plan: Plan, x: View, gradient: View, filt: Filter) -> None:
     """Adds to `filt.weights`, as do the other weight gradients."""
-    region = plan.strips(gradient.shape, plan.parts(math.prod(x.shape)))
+    region = plan.tasks.strips(gradient.shape, plan.tasks.parts(math.prod(x.shape)))
     partials = View.new("arena", len(region.patch), *filt.weights.shape)
     geometry = filt.top(region.rows), filt.origin[1], filt.stride[0], *filt.dilation
     arguments = partials.at(region.patch), x.at(region.images), region.of(gradient), *geometry
     variant = DEPTHWISE_GRADIENT.of(*filt.size, filt.stride[1])
     plan.step("depthwise weight gradient", [Call(variant, arguments)], len(region.patch))
-    plan.add_up(filt.weights, partials)
+    moves.add_up(plan.steps, filt.weights, partials)
 
 
 def weight_gradient(plan: Plan, x: View, gradient: View, filt: Filter) -> None:
     """A task sums one block of channels by filters over one share of the strips."""
     images, height, width, filters = gradient.shape
     groups, panels, channels, *window, panel_width = filt.weights.shape
-    strips = plan.strips(gradient.shape, ceil_div(images * height * width, costs.GRADIENT_PIXELS))
+    strips = plan.tasks.strips(
+        gradient.shape, ceil_div(images * height * width, costs.GRADIENT_PIXELS)
+    )
     count = len(strips.patch)
     # Blocks are tall, because each packs the gradient anew.
     taps, floats = math.prod(window), cache_floats() // 4
@@ -300,4 +306,4 @@ class Shares:
 
     def add_up(self) -> None:
         if not self.direct:
-            self.plan.add_up(self.weights, self.partials)
+            moves.add_up(self.plan.steps, self.weights, self.partials)

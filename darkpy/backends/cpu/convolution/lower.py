@@ -1,13 +1,15 @@
 """Choose an algorithm for a convolution and for each of its gradients."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from darkpy.backends.cpu import moves
 from darkpy.backends.cpu.convolution import costs, direct, winograd
 from darkpy.backends.cpu.convolution.parts import Filter, Output
 from darkpy.backends.cpu.parameters import TRANSPOSE, panel_layout
-from darkpy.backends.cpu.plan import Plan, kernel
-from darkpy.backends.cpu.program import Call
+from darkpy.backends.cpu.plan import Plan
+from darkpy.backends.cpu.program import Call, kernel
+from darkpy.backends.cpu.rewrites import runs_depthwise
 from darkpy.backends.cpu.views import ALL, Span, View, blocks, ceil_div, product, split
 from darkpy.graph.graph import Node
 from darkpy.graph.ops import Convolution
@@ -16,14 +18,18 @@ BINARISE = kernel("elementwise", "binarise")
 FEWEST_WINOGRAD_CHANNELS = 8
 
 
-def forward(plan: Plan, nodes: list[Node], with_moments: bool = False) -> Output:
+def forward(plan: Plan, nodes: list[Node[Any]], with_moments: bool = False) -> Output:
     """Lower one convolution, or a chain of them."""
     first = nodes[0]
     if first.op.transposed:
         out, x = plan.view(first.output), plan.view(first.inputs[0])
         input_gradient(plan, out, False, x, filter_of(plan, first.op))
         return Output(out)
-    x = plan.view(first.inputs[0]) if first.op.depthwise else plan.any_layout(first.inputs[0])
+    x = (
+        plan.view(first.inputs[0])
+        if runs_depthwise(first.op)
+        else plan.maps.any_layout(first.inputs[0])
+    )
     stages = []
     for node in nodes:
         op = node.op
@@ -42,12 +48,12 @@ def filter_of(plan: Plan, op: Convolution) -> Filter:
     weights = plan.parameter(op.weights)
     if not op.binary:
         return Filter.of(op, weights)
-    with plan.deriving(View.new("arena", *weights.shape)) as signs:
+    with plan.steps.deriving(View.new("arena", *weights.shape)) as signs:
         pair = [
-            view.merge(0, 2).at(None) if op.depthwise else view.merge(2, 3).merge(0, 2)
+            view.merge(0, 2).at(None) if runs_depthwise(op) else view.merge(2, 3).merge(0, 2)
             for view in (signs, weights)
         ]
-        run = split(pair[0].shape[0], plan.parts(op.weights.size))
+        run = split(pair[0].shape[0], plan.tasks.parts(op.weights.size))
         plan.step("binarise", [Call(BINARISE, tuple(v.at(run) for v in pair))], len(run.start))
     return Filter.of(op, signs)
 
@@ -59,18 +65,20 @@ def chains(plan: Plan, nodes: list[Node], layers: int) -> list[list[Node]]:
     """
     readers = plan.graph.readers()
 
-    def joins(chain: list[Node], node: Node) -> bool:
+    def joins(chain: list[Node[Any]], node: Node[Any]) -> bool:
         last = chain[-1]
         if not all(isinstance(n.op, Convolution) and not n.op.transposed for n in (last, node)):
             return False
         private = node.inputs[0] is last.output and readers[last.output] == 1
-        tall = plan.batch * node.output.shape.height >= 3 * plan.threads  # enough strips for all
+        tall = (
+            plan.maps.batch * node.output.shape.height >= 3 * plan.threads
+        )  # enough strips for all
         if not (private and tall and touches_input(node)) or last.op.pool or len(last.inputs) > 1:
             return False
-        if any(link.op.depthwise for link in chain):
-            return last.op.depthwise and pointwise(node.op)
+        if any(runs_depthwise(link.op) for link in chain):
+            return runs_depthwise(last.op) and pointwise(node.op)
         narrow = last.inputs[0].shape.channels < FEWEST_WINOGRAD_CHANNELS
-        return node.op.depthwise and (pointwise(last.op) or narrow)
+        return runs_depthwise(node.op) and (pointwise(last.op) or narrow)
 
     grouped: list[list[Node]] = []
     for node in nodes:
@@ -81,7 +89,7 @@ def chains(plan: Plan, nodes: list[Node], layers: int) -> list[list[Node]]:
     return grouped
 
 
-def touches_input(node: Node) -> bool:
+def touches_input(node: Node[Convolution]) -> bool:
     """Whether no row of windows lies wholly in the padding."""
     op = node.op
     rows = node.output.shape.height * (op.pool.size[0] if op.pool else 1)
@@ -90,7 +98,7 @@ def touches_input(node: Node) -> bool:
 
 
 def pointwise(op: Convolution) -> bool:
-    return not op.depthwise and op.weights.shape[2:] == (1, 1) and op.padding == (0, 0)
+    return not runs_depthwise(op) and op.weights.shape[2:] == (1, 1) and op.padding == (0, 0)
 
 
 def suits_winograd(filt: Filter, channels: int) -> bool:
@@ -118,7 +126,7 @@ def convolve(plan: Plan, x: View, filt: Filter, output: Output) -> None:
     groups = 1 if filt.depthwise or output.with_moments else filt.weights.shape[0]
     channels, filters = x.shape[3] // groups, output.shape[3] // groups
     if kind := winograd_kind(filt.group(0) if groups > 1 else filt):
-        shape, kept = (*output.shape[:3], filters), plan.setup is not None
+        shape, kept = (*output.shape[:3], filters), plan.steps.setup is not None
         blocking = costs.winograd(kind, shape, channels, output.unit, kept, plan.threads)
         if blocking.cycles + costs.STEP * (groups > 1) < direct_cycles(plan, shape, channels):
             for group in range(groups):
@@ -183,7 +191,7 @@ def input_gradient(plan: Plan, out: View, accumulate: bool, gradient: View, filt
     if not accumulate and len(rows) * len(columns) < math.prod(
         map(min, filt.stride, out.shape[1:3], strict=True)
     ):
-        plan.clear(out)  # some inputs are read by no tap
+        moves.clear(plan.steps, out)  # some inputs are read by no tap
     for y in rows:
         for x in columns:
             # Winograd's 3x3 takes fewer products than a plain 2x2, so zeros fill that up.
@@ -218,9 +226,9 @@ def transposed(
     rows_per_task = ceil_div(len(group), 4 * plan.threads)
     opens_task = blocks(len(group), 1).start % rows_per_task == 0
     window = height + filled, width + filled
-    with plan.deriving(View.new("arena", groups, panels, filters, *window, new_width)) as out:
+    with plan.steps.deriving(View.new("arena", groups, panels, filters, *window, new_width)) as out:
         if filled:
-            plan.clear(out.merge(0, 3))
+            moves.clear(plan.steps, out.merge(0, 3))
         taps = Span(0, height), Span(0, width)
         turned = out.at(group, new_panel, column, *taps, Span(0, channel.size))
         call = Call(TRANSPOSE, (turned.transpose(1, 2, 0, 3), block))

@@ -4,9 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from darkpy.backends.cpu.plan import BLEND, MULTIPLY_ADD, Plan, Region, identity, kernel, zeros
-from darkpy.backends.cpu.program import Call
+from darkpy.backends.cpu.constants import identity, zeros
+from darkpy.backends.cpu.moves import BLEND, MULTIPLY_ADD
+from darkpy.backends.cpu.plan import Plan
+from darkpy.backends.cpu.program import Call, kernel
 from darkpy.backends.cpu.resampling import block_sums
+from darkpy.backends.cpu.tasks import Region
 from darkpy.backends.cpu.views import ALL, PerRow, Span, View, most, round_up
 from darkpy.graph.ops import LINEAR, Activation, Convolution, MaxPool, Pair, SumPool
 from darkpy.jit.cache import common
@@ -130,7 +133,7 @@ def activate(plan: Plan, out: View, x: View, activation: Activation, affine: Vie
         part, source = out.at(*region[:2]), x.at(*region[:2])
         return Call(ACTIVATE.of(activation.name), (part, source, affine, part, 0, activation.slope))
 
-    plan.local("activate", out.shape, call)
+    plan.steps.local("activate", out.shape, call)
 
 
 def moments_call(part: View, region: Region, channels: int) -> tuple[View, Call]:

@@ -8,8 +8,9 @@ from darkpy.backends.cpu.convolution.costs import MOST_KEPT, Blocking, Patches
 from darkpy.backends.cpu.convolution.direct import Shares
 from darkpy.backends.cpu.convolution.parts import Filter, Output, Store, following, multiply
 from darkpy.backends.cpu.kernels.tilings import Tiling
-from darkpy.backends.cpu.plan import Plan, Region, kernel
-from darkpy.backends.cpu.program import Call
+from darkpy.backends.cpu.plan import Plan
+from darkpy.backends.cpu.program import Call, kernel
+from darkpy.backends.cpu.tasks import Region
 from darkpy.backends.cpu.views import (
     ALL,
     LINE,
@@ -72,7 +73,7 @@ def convolve(plan: Plan, x: View, filt: Filter, output: Output, blocking: Blocki
 def transform_weights(plan: Plan, weights: View, tiling: Tiling) -> View:
     panels, channels, _, _, panel_width = weights.shape
     out = point_array("arena", panels, tiling, channels, panel_width)
-    with plan.deriving(out, keep=math.prod(out.shape) <= MOST_KEPT) as out:
+    with plan.steps.deriving(out, keep=math.prod(out.shape) <= MOST_KEPT) as out:
         runs = split(channels, ceil_div(2 * plan.threads, panels))
         (panel, run), (index, _) = product(blocks(panels, 1), runs)
         call = weights_call(out.at(panel, ALL, ALL, run), weights.at(index, run), tiling)
