@@ -1,22 +1,25 @@
 """A network with its weights, ready to run."""
 
 import copy
-from collections import deque
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from darkpy import backends, limits
+from darkpy import backends, decoding, limits, parallel
 from darkpy.arguments import Names, Size, check_thresholds, parse_size, read_model
 from darkpy.backends import Backend
+from darkpy.decoding import Maps
 from darkpy.errors import DarkpyError
 from darkpy.formats.files import PathLike
 from darkpy.graph.ops import Array, Arrays
-from darkpy.layers.heads.base import Candidates
 from darkpy.layers.network import Network
-from darkpy.vision import boxes, resize, tiles
+from darkpy.searching import Detector
+from darkpy.searching import Search as Search
+from darkpy.vision import resize
 from darkpy.vision.detections import Classes, Detections, class_numbers
 from darkpy.vision.images import ImageLike, Pixels, read_image
 
@@ -27,16 +30,6 @@ class Prediction(NamedTuple):
     class_id: int
     name: str
     confidence: float
-
-
-class Search(NamedTuple):
-    thresh: float
-    nms: float
-    letterbox: bool
-    hier: float | None  # see `DetectionHead.decode`
-    classes: list[int] | None
-    tile: int | None
-    nms_exponent: float
 
 
 class Model:
@@ -75,7 +68,8 @@ class Model:
 
     def pool_indices(self, x: Array) -> dict[int, NDArray[np.int64]]:
         """For each [maxpool] with indices=1, by layer: row * width + column of its maxima, NCHW."""
-        extras = self._extras("indices", self._forward(x, None))
+        outputs = self._forward(x, time_steps=None)
+        extras = decoding.extras_of_kind(self.network, "indices", outputs[self._outputs :])
         if not extras:
             raise DarkpyError(f"{self.network.path} has no [maxpool] with indices=1")
         return {layer: indices.astype(np.int64, copy=False) for layer, indices in extras.items()}
@@ -100,35 +94,32 @@ class Model:
             )
         return self.engine.forward(np.require(x, np.float32, ["C", "A"]), steps)
 
-    def _extras(self, kind: str, outputs: list[Array]) -> dict[int, Array]:
-        pairs = zip(self.network.extras, outputs[self._outputs :], strict=True)
-        return {layer: output for (name, layer), output in pairs if name == kind}
+    def run(
+        self, x: Array, threads: int = 0, thresh: float | None = None
+    ) -> AbstractContextManager[list[Maps]]:
+        """Lends each image's outputs until the block ends. See `decoding.run`."""
+        return decoding.run(self.network, self.engine, x, threads, thresh)
 
     @overload
     def detect(
-        self,
-        image: ImageLike,
-        thresh: float = ...,
-        nms: float = ...,
-        letterbox: bool | None = ...,
-        bgr: bool = ...,
-        hier: float = ...,
-        classes: Classes | None = ...,
-        tile: int | None = ...,
-    ) -> Detections: ...
+        self, image: ImageLike, thresh: float = ..., nms: float = ...,
+        letterbox: bool | None = ..., bgr: bool = ..., hier: float = ...,
+        classes: Classes | None = ..., tile: int | None = ..., across_classes: bool = ...,
+    ) -> Detections: ...  # fmt: skip
 
     @overload
     def detect(
-        self,
-        image: list[Any] | tuple[Any, ...],
-        thresh: float = ...,
-        nms: float = ...,
-        letterbox: bool | None = ...,
-        bgr: bool = ...,
-        hier: float = ...,
-        classes: Classes | None = ...,
-        tile: int | None = ...,
-    ) -> list[Detections]: ...
+        self, image: list[Any] | tuple[Any, ...], thresh: float = ..., nms: float = ...,
+        letterbox: bool | None = ..., bgr: bool = ..., hier: float = ...,
+        classes: Classes | None = ..., tile: int | None = ..., across_classes: bool = ...,
+    ) -> list[Detections]: ...  # fmt: skip
+
+    @overload
+    def detect(
+        self, image: Iterator[Any], thresh: float = ..., nms: float = ...,
+        letterbox: bool | None = ..., bgr: bool = ..., hier: float = ...,
+        classes: Classes | None = ..., tile: int | None = ..., across_classes: bool = ...,
+    ) -> Iterator[Detections]: ...  # fmt: skip
 
     def detect(
         self,
@@ -140,21 +131,27 @@ class Model:
         hier: float = 0.5,
         classes: Classes | None = None,
         tile: int | None = None,
-    ) -> Detections | list[Detections]:
-        """Find objects in a path, a Pillow image or a uint8 array; a list gives a list.
+        across_classes: bool = False,
+    ) -> Detections | list[Detections] | Iterator[Detections]:
+        """Find objects in a path, a Pillow image or a uint8 array.
+
+        A list or a 4-D array gives a list. Any other iterable, such as a camera's frames, gives a
+        generator, whose results can be drawn until the next one is asked for.
 
         `letterbox=None` follows the cfg. `bgr` is for arrays that come from OpenCV. With a class
         tree, each box gets the most specific class that is surer than `hier`. `classes` keeps
         only those names or numbers. `tile` also searches overlapping tiles so many pixels wide.
+        With `across_classes`, a box also suppresses those of other classes.
         """
-        search = self.search(thresh, nms, letterbox, hier, classes, tile)
+        search = self.search(thresh, nms, letterbox, hier, classes, tile, across_classes)
 
         def work(one: ImageLike, threads: int) -> Detections:
             found = self.detect_one(self.read(one, bgr), search, threads)
             found.source = one, bgr
             return found
 
-        return self._one_or_many(work, image)
+        found = self._one_or_many(work, image)
+        return _releasing_pixels(found) if _is_stream(image) else found
 
     def classify(
         self, image: Any, top: int = 5, letterbox: bool | None = None, bgr: bool = False
@@ -169,6 +166,7 @@ class Model:
     def search(
         self, thresh: float = 0.25, nms: float = 0.45, letterbox: bool | None = None,
         hier: float | None = 0.5, classes: Classes | None = None, tile: int | None = None,
+        across_classes: bool = False,
     ) -> Search:  # fmt: skip
         """The arguments of `detect`, checked."""
         network = self.network
@@ -181,7 +179,8 @@ class Model:
             )
         letterbox = network.letterbox if letterbox is None else letterbox
         numbers = None if classes is None else class_numbers(classes, self.names)
-        return Search(thresh, nms, letterbox, hier, numbers, tile, network.heads[-1].nms_exponent)
+        exponent = network.heads[-1].nms_exponent
+        return Search(thresh, nms, letterbox, hier, numbers, tile, exponent, across_classes)
 
     def require_classifier(self, top: int) -> None:
         if self.network.heads or len(self.names) != self.network.classes:
@@ -203,48 +202,8 @@ class Model:
         self, pixels: Pixels, search: Search, threads: int, best_first: bool = True
     ) -> Detections:
         """Without `best_first`, in the order of the heads' slots."""
-        parts = [self.candidates(pixels, search, threads)]
-        for tile, frame in (
-            tiles.cut(pixels, search.tile, self.size[0] / self.size[1]) if search.tile else ()
-        ):
-            part = self.candidates(tile, search, threads)
-            parts.append(part[tiles.whole(part.relative, frame)])
-            parts[-1].relative = frame.outward(parts[-1].relative)
-        found = Detections.joined(parts)
-        if search.classes is not None:
-            found = found[np.isin(found.class_id, search.classes)]
-        rows = found.relative, found.confidence, found.class_id
-        kept = boxes.suppress(*rows, search.nms, search.nms_exponent)
-        return found[kept if best_first else np.sort(kept)]
-
-    def candidates(self, pixels: Pixels, search: Search, threads: int) -> Detections:
-        """Before suppression, in the order of the heads' slots."""
-        network = self.network
-        x, frame = self.fitted(pixels, resize.letterbox if search.letterbox else resize.stretch)
-        with self.engine.run(x, threads) as outputs:
-            parts = [
-                head.decode(raw[0], search.thresh, search.hier)
-                for head, raw in zip(network.heads, outputs, strict=False)
-            ]
-            embeddings = self._embeddings(parts, outputs)
-        relative, scores, classes, _ = map(np.concatenate, zip(*parts, strict=True))
-        if network.crop or search.letterbox:
-            relative = frame.inverse().outward(network.window.outward(relative))
-        size = pixels.shape[1], pixels.shape[0]
-        return Detections(relative, scores, classes, size, self.names, embeddings)
-
-    def _embeddings(self, parts: list[Candidates], outputs: list[Array]) -> Array | None:
-        """Each candidate's share of its head's `embedding_layer`, if every head has one."""
-        maps = self._extras("embeddings", outputs).values()
-        if len(maps) != len(parts):
-            return None
-        rows = [
-            features.reshape(raw.size // head.slot_size, -1)[part.slots]
-            for head, raw, features, part in zip(
-                self.network.heads, outputs, maps, parts, strict=False
-            )
-        ]
-        return np.concatenate(rows) if len({row.shape[1] for row in rows}) == 1 else None
+        detector = Detector(self.network, self.engine, self.names)
+        return detector.detect(pixels, search, threads, best_first)
 
     def classify_one(
         self, pixels: np.ndarray, top: int, letterbox: bool | None, threads: int
@@ -254,8 +213,8 @@ class Model:
             x, _ = self.fitted(pixels, resize.centre_crop)
         else:
             x, _ = self.fitted(pixels, resize.stretch if letterbox is False else resize.letterbox)
-        with self.engine.run(x, threads) as outputs:
-            scores = outputs[0][0].transpose(2, 0, 1).flatten()
+        with self.run(x, threads) as (maps,):
+            scores = maps.outputs[0].transpose(2, 0, 1).flatten()
         if network.tree:
             scores = network.tree.absolute(scores) * network.tree.leaves
         best = np.argsort(-scores, kind="stable")[:top].tolist()
@@ -271,40 +230,31 @@ class Model:
         few = isinstance(items, Sized) and len(items) < 2 * self.threads
         if few or self.threads == 1 or self.engine.recurrent:
             yield from (work(item, self.threads) for item in items)
-            return
-        from concurrent.futures import Future, ThreadPoolExecutor
+        else:
+            yield from parallel.in_order(lambda item: work(item, 1), items, self.threads)
 
-        pool = ThreadPoolExecutor(self.threads, "darkpy")
-        pending: deque[Future[Result]] = deque()
-        try:
-            failures: list[DarkpyError] = []
-            for item in _until_failure(items, failures):
-                pending.append(pool.submit(work, item, 1))
-                if len(pending) > 8 * self.threads:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-            if failures:
-                raise failures[0]
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-    def _one_or_many[Result](
-        self, work: Callable[[Any, int], Result], image: Any
-    ) -> Result | list[Result]:
-        return (
-            list(self.each(work, image))
-            if isinstance(image, list | tuple)
-            else work(image, self.threads)
-        )
+    def _one_or_many(self, work: Callable[[Any, int], Any], image: Any) -> Any:
+        if isinstance(image, list | tuple) or (isinstance(image, np.ndarray) and image.ndim == 4):
+            return list(self.each(work, image))
+        if not _is_stream(image):
+            return work(image, self.threads)
+        # A camera may fill the same array again, and its frames must not wait for later ones.
+        frames = (one.copy() if isinstance(one, np.ndarray) else one for one in image)
+        return (work(frame, self.threads) for frame in frames)
 
 
-def _until_failure[Item](items: Iterable[Item], failures: list[DarkpyError]) -> Iterator[Item]:
-    """So that the frames before a fault in a video are still finished."""
-    try:
-        yield from items
-    except DarkpyError as problem:
-        failures.append(problem)
+def _is_stream(image: object) -> bool:
+    single = str | bytes | bytearray | memoryview | np.ndarray
+    whole = isinstance(image, single | list | tuple) or hasattr(image, "read")
+    return isinstance(image, Iterable) and not whole
+
+
+def _releasing_pixels(results: Iterator[Detections]) -> Iterator[Detections]:
+    """So that a list of a long video's results does not hold every frame."""
+    for found in results:
+        yield found
+        if found.source and not isinstance(found.source[0], str | os.PathLike):
+            found.source = None
 
 
 def load(

@@ -9,7 +9,7 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
-from helpers import run_cli
+from helpers import ROOT, run_cli
 from PIL import Image
 from scenes import scene, write_detector
 
@@ -124,3 +124,35 @@ def test_a_stream_is_read_and_its_password_not_shown(files, tmp_path, monkeypatc
         server.shutdown()
     assert len(columns(result.stdout)) == len(TIMES) and "cannot be read" in result.stderr
     assert "secret" not in result.stdout + result.stderr
+
+
+def test_batches_and_streams_of_images():
+    model = darkpy.load()
+    photo = model.read(ROOT / "data/astronaut.jpg")
+    frames = np.stack([photo, photo[:, ::-1]])
+    singly = [model.detect(frame).xyxy for frame in frames]
+
+    def camera():
+        buffer = np.empty_like(photo)
+        for frame in frames:
+            buffer[:] = frame
+            yield buffer
+
+    np.testing.assert_allclose(
+        [one.xyxy[0] for one in model.detect(frames)], [s[0] for s in singly]
+    )
+    stream = model.detect(camera())
+    first = next(stream)
+    assert first.draw().size == photo.shape[1::-1]
+    np.testing.assert_array_equal(next(stream).xyxy, singly[1])
+    assert first.source is None
+
+
+def test_suppression_across_classes_comes_before_the_filter():
+    model, photo = darkpy.load(), ROOT / "data/astronaut.jpg"
+    within = model.detect(photo, thresh=0.0002)
+    across = model.detect(photo, thresh=0.0002, across_classes=True)
+    assert len(np.unique(across.xyxy, axis=0)) == len(across) < len(within)
+    others = [name for name in model.names if name != "person"]
+    filtered = model.detect(photo, thresh=0.0002, across_classes=True, classes=others)
+    np.testing.assert_array_equal(filtered.xyxy, across.filter(others).xyxy)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from darkpy.compat.slots import BOX, Boxes, Maps
+from darkpy.compat.slots import BOX, Boxes, boxes_of
+from darkpy.decoding import Maps
 from darkpy.errors import DarkpyError, DataError, ImageError
 from darkpy.formats.data import DataFile
 from darkpy.graph.ops import Array
@@ -136,7 +137,8 @@ def rgbgr_image(image: IMAGE) -> None:
 
 
 def _predict(net: Network, x: Array) -> Array:
-    net.maps = Maps.of(net.model, x)
+    with net.model.run(x) as lent:
+        net.maps = [maps.copy() for maps in lent]
     return net.maps[0].outputs[-1].transpose(2, 0, 1).ravel()
 
 
@@ -163,7 +165,7 @@ def get_network_boxes(
     """Of the last prediction. Their number is also stored through the pointer `num`."""
     if not net.maps or map:
         raise DarkpyError("get_network_boxes follows predict_image, and takes None for its map")
-    boxes = net.maps[image].boxes(thresh, hier)
+    boxes = boxes_of(net.maps[image], thresh, hier)
     if letter:
         frame = resize.letterbox_frame((w, h), net.model.size)
         boxes.places = frame.inverse().outward(boxes.places)

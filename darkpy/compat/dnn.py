@@ -13,9 +13,9 @@ import numpy as np
 
 from darkpy.compat.layer_names import Layer, opencv_layers
 from darkpy.compat.slots import Boxes
+from darkpy.decoding import HeadMap
 from darkpy.errors import DarkpyError, ImageError
 from darkpy.graph.ops import Array
-from darkpy.layers.heads.base import DetectionHead, Slots
 from darkpy.model import Model, load
 from darkpy.vision import resize
 from darkpy.vision.boxes import suppress
@@ -118,31 +118,25 @@ class Net:
             kinds = [layer.kind for layer in network.layers]
             scores = model.forward(x, 1)[0]
             return [scores.reshape(len(x), -1) if "connected" in kinds else scores]
-        with model.engine.run(x) as outputs:
-            tables = [self._rows(*pair) for pair in zip(network.heads, outputs, strict=False)]
-        for rows in (rows for table in tables for rows in table if network.crop):
-            rows[:, :4] = network.window.outward(rows[:, :4])
-        return [table[0] if len(x) == 1 else table for table in tables]
+        with model.run(x) as lent:
+            by_image = [[self._rows(head) for head in maps.heads] for maps in lent]
+        by_head = zip(*by_image, strict=True)
+        return [np.stack(tables) if len(x) > 1 else tables[0] for tables in by_head]
 
-    def _rows(self, head: DetectionHead, raw: Array) -> Array:
-        """[images, slots, (centre, size, objectness, scores...)]. OpenCV zeroes the low scores."""
-        region = head.section.name == "region"
-        floor = head.section.number("thresh", 0.001 if region else 0.2)
-        overlap = 0.4 if region else head.section.number("nms_threshold", 0)
-        values, places = head.every(raw)
-        # Columns of a table this wide are slow to work on in place.
-        leading = np.ascontiguousarray(values[..., : head.box_values + 1].transpose(2, 0, 1))
-        leading = leading.transpose(1, 2, 0)
-        table = np.zeros((len(raw), len(places), 5 + head.classes), np.float32)
-        table[..., :4] = head.boxes(Slots(leading, places))
-        table[..., 4:5] = head.objectness(leading)
-        for rows, image in zip(table, raw, strict=True):
-            values, places = head.likely(image, floor)
-            scores = head.scores(values, None)
-            rows[places, 5:] = np.where(scores > floor, scores, 0)
-            if overlap and self.region_nms:
-                Boxes(rows[:, :4], rows[:, 4], rows[:, 5:]).suppress_by_class(overlap)
-        return table
+    def _rows(self, head_map: HeadMap) -> Array:
+        """[slots, (centre, size, objectness, scores...)]. OpenCV zeroes the low scores."""
+        section = head_map.head.section
+        region = section.name == "region"
+        floor = section.number("thresh", 0.001 if region else 0.2)
+        overlap = 0.4 if region else section.number("nms_threshold", 0)
+        boxes, objectness = head_map.every_box()
+        rows = np.zeros((len(boxes), 5 + head_map.head.classes), np.float32)
+        rows[:, :4], rows[:, 4] = boxes, objectness
+        likely = head_map.scored(floor, hier=None)
+        rows[likely.places, 5:] = likely.scores
+        if overlap and self.region_nms:
+            Boxes(rows[:, :4], rows[:, 4], rows[:, 5:]).suppress_by_class(overlap)
+        return rows
 
 
 def _normalised(x: Array, mean: Any, scale: Any) -> Array:

@@ -4,11 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from darkpy.decoding import Maps
 from darkpy.errors import DarkpyError
 from darkpy.graph.ops import Array
-from darkpy.layers.heads.base import Slots
-from darkpy.layers.network import Network
-from darkpy.model import Model
 from darkpy.vision.boxes import suppress
 
 
@@ -58,28 +56,11 @@ class Boxes:
         return dropped
 
 
-class Maps(NamedTuple):
-    """One image's outputs, as [height, width, channels]."""
-
-    network: Network
-    outputs: list[Array]
-
-    @staticmethod
-    def of(model: Model, x: Array, threads: int = 0) -> list[Maps]:
-        with model.engine.run(x, threads) as outputs:
-            wanted = outputs[: len(model.network.graph.outputs)]
-            return [Maps(model.network, [o[i].copy() for o in wanted]) for i in range(len(x))]
-
-    def boxes(self, thresh: float, hier: float | None = 0.5) -> Boxes:
-        """Those with an objectness or a score above `thresh`. Lower scores become zero."""
-        if not self.network.heads:
-            raise DarkpyError(f"{self.network.path} has no detection head")
-        parts = []
-        for head, raw in zip(self.network.heads, self.outputs, strict=True):
-            values, places = head.likely(raw, thresh)
-            objectness, scores = head.objectness(values)[:, 0], head.scores(values, hier)
-            scores = np.where(scores > thresh, scores, 0)
-            kept = (objectness > thresh) | scores.any(1)
-            boxes = self.network.window.outward(head.boxes(Slots(values[kept], places[kept])))
-            parts.append((boxes, objectness[kept], scores[kept]))
-        return Boxes(*map(np.concatenate, zip(*parts, strict=True)))
+def boxes_of(maps: Maps, thresh: float, hier: float | None = 0.5) -> Boxes:
+    """Those with an objectness or a score above `thresh`. Lower scores become zero."""
+    if not maps.network.heads:
+        raise DarkpyError(f"{maps.network.path} has no detection head")
+    parts = [head.scored(thresh, hier) for head in maps.heads]
+    boxes, objectness, scores, _ = map(np.concatenate, zip(*parts, strict=True))
+    kept = (objectness > thresh) | scores.any(1)
+    return Boxes(boxes[kept], objectness[kept], scores[kept])

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from darkpy.cli.darknet.flags import say
-from darkpy.compat.slots import Maps
+from darkpy.compat.slots import boxes_of
 from darkpy.errors import DataError
 from darkpy.formats.data import DataFile, read_list
 from darkpy.formats.files import make_folder
@@ -70,7 +70,8 @@ def recall(model: Model, data: DataFile) -> None:
 
     def proposals(image: Path, threads: int) -> Array:
         x, _ = model.fitted(model.read(image), resize.stretch)
-        boxes = Maps.of(model, x, threads)[0].boxes(0.001)
+        with model.run(x, threads, thresh=0.001) as (maps,):
+            boxes = boxes_of(maps, thresh=0.001)
         boxes.suppress_by_objectness(0.4)
         return boxes.places[boxes.objectness > 0.001]
 

@@ -63,9 +63,12 @@ class AnchoredHead(DetectionHead):
 
     def likely(self, raw: Array, threshold: float) -> Slots:
         values = raw.reshape(-1, self.slot_size)
-        floor = threshold if self.activated else logit_below(threshold)
-        places = np.flatnonzero(values[:, self.box_values] > floor)
+        places = np.flatnonzero(values[:, self.box_values] > self.objectness_floor(threshold))
         return Slots(values[places], places)
+
+    def objectness_floor(self, threshold: float) -> float:
+        """A slot whose raw objectness is not above this cannot score above `threshold`."""
+        return threshold if self.activated else logit_below(threshold)
 
     def places_for(self, truth: Array) -> NDArray[np.int64]:
         taken = np.zeros((len(truth), len(self.mask)), np.int64)
