@@ -45,7 +45,7 @@ def covered(truth, shape, margin):
 
 @pytest.mark.parametrize(
     ("text", "lineage"),
-    [(HEAD, None), ("mosaic=1" + HEAD + "resize=1.5", None), (HEAD, "pjreddie"),
+    [(HEAD, None), ("mosaic=1 mosaic_bound=1" + HEAD + "resize=1.5", None), (HEAD, "pjreddie"),
      ("letter_box=1 mosaic=1" + HEAD, None),
      ("flip=0 [crop] crop_width=70 crop_height=50 flip=1 noadjust=1" + HEAD, None)],
 )  # fmt: skip

@@ -73,6 +73,13 @@ def test_killing_a_rank_ends_all_and_the_run_resumes(tmp_path, shapes):
     assert done >= 120 and f"After {done + 2} iterations" in printed
 
 
+def test_darknets_lines_are_printed_once(tmp_path, shapes):
+    cfg = tiny_cfg(tmp_path, "max_batches=2")
+    output, errors = launch(2, "detector", "train", shapes, cfg, "-map", cwd=tmp_path).communicate()
+    assert errors.count("Saving weights") == errors.count("Mirroring") == 1
+    assert output.count("name = disc") == 1
+
+
 def test_a_fault_is_told_once_and_ends_all(tmp_path, shapes):
     (tmp_path / "file").touch()
     process = launch(2, "train", tiny_cfg(tmp_path), shapes, "--out", tmp_path / "file/x")

@@ -2,8 +2,9 @@
 
 import datetime
 import json
+import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ import rich.progress
 from rich.console import Console
 
 from darkpy.cli import common
-from darkpy.training import evaluation, trainer
+from darkpy.formats.project import find_project
+from darkpy.training import audit, evaluation, report, report_files, trainer
 from darkpy.training.history import METRIC_NAMES
 from darkpy.training.metrics import METRICS
 from darkpy.training.run import Progress, Result
@@ -57,6 +59,14 @@ class Display:
         self.logged_at = now.elapsed
 
 
+def _project_files(arguments: Sequence[str]) -> dict[str, Any] | None:
+    """A folder takes the cfg's place. A data file or weights beside it replace the project's."""
+    if not (folder := next(filter(os.path.isdir, arguments), None)):
+        return None
+    others = [argument for argument in arguments if argument != folder]
+    return common.sort_files(others, "", "data weights") | {"cfg": Path(folder)}
+
+
 def train_with_display(**options: Any) -> Result:
     if not current().leads:
         return trainer.train(**options)
@@ -69,8 +79,9 @@ def train_with_display(**options: Any) -> Result:
 
 
 @click.command(short_help="Train a detector or a classifier.")
-@click.argument("arguments", nargs=-1, metavar="CFG DATA [WEIGHTS]")
+@click.argument("arguments", nargs=-1, metavar="PROJECT | CFG DATA [WEIGHTS]")
 @click.option("--out", type=Path, help="Folder for checkpoints [default: the data file's backup].")
+@click.option("--epochs", type=float, help="Fit the schedule into this many passes over the data.")
 @click.option("--max-batches", type=int, help="Fit the schedule into this many iterations.")
 @click.option("--minutes", type=float, help="Fit the schedule into this much time.")
 @click.option("--resume", is_flag=True, help="Continue the run in the checkpoint folder.")
@@ -89,9 +100,11 @@ def train_with_display(**options: Any) -> Result:
 def train(arguments: tuple[str, ...], **options: Any) -> None:
     """Train CFG on DATA, from nothing or from WEIGHTS. Ctrl-C saves a checkpoint.
 
+    A PROJECT is a folder that `init` made; it goes on from its best weights, if it has any.
     For a character model, DATA is a .txt file.
     """
-    train_with_display(**common.sort_files(arguments, "cfg data", "weights"), **options)
+    files = _project_files(arguments) or common.sort_files(arguments, "cfg data", "weights")
+    train_with_display(**files, **options)
 
 
 def track(results: Iterable[Any], total: int) -> Iterable[Any]:
@@ -102,7 +115,7 @@ def track(results: Iterable[Any], total: int) -> Iterable[Any]:
 
 
 @click.command(short_help="Score a model on a validation list.")
-@click.argument("arguments", nargs=-1, metavar="CFG DATA WEIGHTS")
+@click.argument("arguments", nargs=-1, metavar="PROJECT | CFG DATA WEIGHTS")
 @click.option(
     "--metric",
     type=click.Choice(METRICS),
@@ -120,40 +133,52 @@ def track(results: Iterable[Any], total: int) -> Iterable[Any]:
     show_default=True,
     help="Which list.",
 )
-@click.option("--out", type=Path, help="Folder for curves, a confusion matrix and result files.")
+@click.option(
+    "--out",
+    type=Path,
+    help="Folder for a page of the mistakes, charts and result files; or the page's .html name.",
+)
 @common.model_option
 @common.image_options
 @common.engine_options
 def test(arguments: tuple[str, ...], named: str | None, as_json: bool, **options: Any) -> None:
-    """Print each class's average precision, or a classifier's accuracy, on one of DATA's lists."""
-    scores = evaluation.evaluate(
-        **common.sort_files(common.with_model(arguments, named), "cfg data weights"),
-        **options,
-        track=track,
-    )
+    """Print each class's precision and recall, and the model's score, on one of DATA's lists."""
+    if named and find_project(named) and "data" not in map(common.kind_of, arguments):
+        arguments, named = (*arguments, named), None
+    given = common.with_model(arguments, named)
+    files = _project_files(given) or common.sort_files(given, "cfg data weights")
+    scores = evaluation.evaluate(**files, **options, track=track)
     if not current().leads:
         return
     if as_json:
         print(json.dumps(scores))
     elif "nats" in scores:
         print(f"{scores['nats']:.3f} nats a character on the last {scores['characters']:,} bytes")
-    elif "map50" in scores:
-        rows = [
-            [row["name"], str(row["truths"]), f"{row['ap50']:.2%}"] for row in scores["classes"]
-        ]
-        common.print_table(["class", "objects", "AP@0.5"], rows, left=1)
-        print(
-            f"mAP@0.5 {scores['map50'] or 0:.2%} on {scores['images']} images, "
-            f"by the {scores['metric']} rule"
-        )
-        if "map" in scores:
-            print(f"mAP@0.5:0.95 {scores['map'] or 0:.2%}, mAP@0.75 {scores['map75'] or 0:.2%}")
-        print(
-            "Best F1 {f1:.3f} at --thresh {threshold:.3f}: "
-            "precision {precision:.1%}, recall {recall:.1%}".format(**scores["best"])
-        )
     else:
+        _print_scores(scores)
+    if options["out"] and "classes" in scores:
+        page = report_files.page_in(options["out"])
+        print(common.printable(f"Open {page} in a browser to see the mistakes"), file=sys.stderr)
+
+
+def _print_scores(scores: dict[str, Any]) -> None:
+    common.print_table(*report.class_table(scores["classes"]), left=1)
+    if scores["absent"]:
+        absent = audit.some_of(scores["absent"])
+        print(common.printable(f"Not scored, because the list has no examples of them: {absent}"))
+    if "map50" not in scores:
         accuracies = (
             f"top-{key[3:]} {value:.2%}" for key, value in scores.items() if key.startswith("top")
         )
         print(f"{', '.join(accuracies)} on {scores['images']} images")
+        return
+    print(
+        f"mAP@0.5 {scores['map50'] or 0:.2%} on {scores['images']} images, "
+        f"by the {scores['metric']} rule"
+    )
+    if "map" in scores:
+        print(f"mAP@0.5:0.95 {scores['map'] or 0:.2%}, mAP@0.75 {scores['map75'] or 0:.2%}")
+    print(
+        "Best F1 {f1:.3f} at --thresh {threshold:.3f}: "
+        "precision {precision:.1%}, recall {recall:.1%}".format(**scores["best"])
+    )

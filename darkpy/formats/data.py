@@ -17,9 +17,12 @@ KEYS = """backup classes difficult eval labels names pretrained results savelast
 
 
 class DataFile:
-    def __init__(self, path: Path, lines: list[str] | None = None) -> None:
-        """With `lines`, `path` only names them."""
-        self.path = path
+    def __init__(self, path: Path, lines: list[str] | None = None, cwd: bool = True) -> None:
+        """With `lines`, `path` only names them.
+
+        Without `cwd`, what it names is looked for beside it before the working directory.
+        """
+        self.path, self.cwd = path, cwd
         self.options: dict[str, Option] = {}
         self._files: dict[str, Path] = {}  # so that a choice between two places is told once
         for number, raw in enumerate(lines or read_lines(path, limits.CFG_BYTES, DataError), 1):
@@ -65,7 +68,7 @@ class DataFile:
         if key in self._files:
             return self._files[key]
         value, line = self.options[key]
-        found = locate(value, self.path) or locate(value.partition(" #")[0], self.path)
+        found = self._locate(value) or self._locate(value.partition(" #")[0])
         if not found:
             raise DataError(
                 f"{self.path}:{line}: {key}: "
@@ -73,6 +76,10 @@ class DataFile:
             )
         self._files[key] = found
         return found
+
+    def _locate(self, text: str) -> Path | None:
+        own = None if self.cwd else locate(text, self.path, cwd=False)
+        return own or locate(text, self.path)
 
     def names(self) -> tuple[Path, list[str]] | None:
         """The class names and their file. A classifier's `labels` stand in for them."""
@@ -87,6 +94,8 @@ class DataFile:
         """Where checkpoints go. A relative folder that exists nowhere yet is in the working one."""
         value = _spellings(self.text("backup", "backup"))[0]
         beside = self.path.parent / value
+        if not self.cwd:
+            return beside
         folders = _distinct(filter(os.path.isdir, (value, str(beside))))
         if len(folders) > 1:
             _tell_choice(value, folders)
@@ -156,16 +165,19 @@ def read_names(path: Path) -> list[str]:
     return names
 
 
-def read_list(path: Path, data_path: Path, faults: list[str]) -> list[Path]:
-    """The images that a list names. Those that do not exist are added to `faults`."""
+def read_list(path: Path, data_path: Path, faults: list[str], cwd: bool = True) -> list[Path]:
+    """The images that a list names. Those that do not exist are added to `faults`.
+
+    See `DataFile` for `cwd`.
+    """
     images, ambiguous = [], []
-    folders = _search_folders([path, data_path])
+    folders = _search_folders([path, data_path], cwd)
     lines = read_lines(path, limits.LIST_BYTES, DataError)
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         require_legible(path, number, line)
-        if found := _matches(line, folders):
+        if found := _matches(line, folders) or _matches(line, [""]):
             images.append(Path(found[0]))
             if len(found) > 1:
                 ambiguous.append((line, found))

@@ -41,6 +41,12 @@ def note_input(file: File) -> None:
         _guards[-1].add(identity)
 
 
+def forget_input(file: File) -> None:
+    """For a file that is read in order to be replaced, as a run's checkpoints are."""
+    for noted in _guards:
+        noted.discard(_identity(file))
+
+
 def is_input(output: File, *others: File) -> bool:
     """Whether it has been noted as an input, or is one of the `others`."""
     identity = _identity(output)

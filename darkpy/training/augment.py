@@ -77,10 +77,13 @@ def detector_sample(
         step = extent / size  # the image's pixel = corner + step * the input's
         edges = np.sort([-corner / step, (image - corner) / step], axis=0)
         # A quadrant shows the opposite corner of its image, moved to skip the padding there.
-        spare = size - (high - low)
-        shift = np.where(
-            low == 0, np.clip(edges[1] - high, 0, spare), np.clip(edges[0], 0, spare) - low
-        )
+        spare, padding = size - (high - low), np.array([edges[0], size - edges[1]])
+        if not options.mosaic_bound and not network.letterbox:
+            # Darknet measures the padding against the image, not the window. So the image may
+            # reach past the cut, and its boxes with it.
+            padding *= abs(extent) / image
+        near, far = np.clip(padding, 0, spare)
+        shift = np.where(low == 0, spare - far, near - low)
         corner, edges = corner + shift * step, edges - shift
         start, stop = np.clip(edges.round().astype(int), low, high)
         part = out[:, low[1] : high[1], low[0] : high[0]]
@@ -96,7 +99,8 @@ def detector_sample(
             resize.resample(out[:, start[1] : stop[1], start[0] : stop[0]], pixels, y, x)
         recolour(part, options, rng)
         points = (to_corners(truth).reshape(-1, 2, 2) * image - corner) / step
-        points = np.clip(np.sort(points, axis=1), low, high) / size
+        bounds = (low, high) if options.mosaic_bound else np.clip([-shift, size - shift], 0, size)
+        points = np.clip(np.sort(points, axis=1), *bounds) / size
         found.append(np.column_stack([points.reshape(-1, 4), truth[:, 4]]))
     return np.concatenate(found)
 

@@ -1,11 +1,13 @@
 """A run's files: weights that Darknet loads, and the state that `--resume` needs."""
 
+import contextlib
 import itertools
 import json
 import logging
 import math
 import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,9 +19,18 @@ from darkpy.graph.ops import Arrays, Parameter
 from darkpy.layers.network import Network
 from darkpy.training.schedule import Budget
 
-STATE_VERSION = 1
+STATE_VERSION = 2  # version 1 has no `flip` and no `basis`
 
 log = logging.getLogger("darkpy")
+
+
+class Basis(NamedTuple):
+    """What a run was last started on, so that a resume can tell what has changed."""
+
+    max_batches: int  # the cfg's, as is `freeze`
+    freeze: int
+    names: list[str] | None
+    marks: list[int]  # some of `Material.marks`
 
 
 class Position(NamedTuple):
@@ -34,6 +45,8 @@ class Position(NamedTuple):
     frozen: int = 0  # layers
     patience: int = 0  # validations without a better score after which the run ends; 0 for never
     stale: int = 0  # validations since the best
+    flip: bool | None = None  # as decided from the data
+    basis: Basis | None = None
 
     @property
     def ended(self) -> bool:
@@ -60,26 +73,54 @@ class RunFiles:
     def numbered(self, iteration: int) -> Path:
         return self.folder / f"{self.stem}_{iteration}.weights"
 
-    def prepare(self, fresh: bool, numbered_after: float = math.inf) -> None:
-        """Make sure the folder can be written; for a fresh run, move an earlier one aside.
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other runs from these files. The system frees the lock of a process that dies."""
+        import filelock
 
-        Of its numbered checkpoints, only those that this run could overwrite are moved.
-        """
-        try:
+        with self._writing():
             self.folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.folder).close()
-            own = self.state, self.last, self.best, self.final, self.table, self.chart
-            earlier = [path for path in own if path.exists()]
-            for path in self.folder.iterdir():
-                match = re.fullmatch(re.escape(self.stem) + r"_(\d+)\.weights", path.name)
-                earlier += [path] if match and int(match[1]) > numbered_after else []
-            if fresh and earlier:
-                names = (self.folder / f"{self.stem}_run{number}" for number in itertools.count(1))
-                aside = next(name for name in names if not name.exists())
+            lock = filelock.FileLock(self.folder / f".{self.stem}.lock", blocking=False)
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise TrainingError(
+                    f"{self.folder}: another run of {self.stem} is using this folder; "
+                    "wait for it to end, or choose another with --out"
+                ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def existing(self, numbered_after: float = math.inf) -> list[Path]:
+        """An earlier run's files. Of its numbered checkpoints, only those past `numbered_after`."""
+        own = self.state, self.last, self.best, self.final, self.table, self.chart
+        found = [path for path in own if path.exists()]
+        for path in self.folder.iterdir():
+            match = re.fullmatch(re.escape(self.stem) + r"_(\d+)\.weights", path.name)
+            found += [path] if match and int(match[1]) > numbered_after else []
+        return found
+
+    def next_aside(self) -> Path:
+        names = (self.folder / f"{self.stem}_run{number}" for number in itertools.count(1))
+        return next(name for name in names if not name.exists())
+
+    def move_aside(self, numbered_after: float = math.inf) -> None:
+        """Move whatever a new run could overwrite to a folder of its own."""
+        with self._writing():
+            if earlier := self.existing(numbered_after):
+                aside = self.next_aside()
                 aside.mkdir()
                 for path in earlier:
                     path.rename(aside / path.name)
                 log.warning("Moved an earlier run's files to %s", aside)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as problem:
             raise TrainingError(
                 f"{self.folder}: cannot write here: {reason(problem)}; use --out"
@@ -113,7 +154,7 @@ class RunFiles:
             raise WeightsError(
                 f"{self.state}: damaged ({reason(problem)}); train from {self.last} instead"
             ) from None
-        if version != STATE_VERSION:
+        if version not in (1, STATE_VERSION):
             raise WeightsError(f"{self.state}: written by a newer darkpy; upgrade to resume it")
         wanted = {_member(group, p): p.shape for group in range(1 + moments) for p in parameters}
         if stored_moments != moments or wanted != {
@@ -123,7 +164,9 @@ class RunFiles:
         arrays, *rest = (
             {p: members[_member(group, p)] for p in parameters} for group in range(1 + moments)
         )
-        return State(Position(**position | {"budget": Budget(*position["budget"])}), arrays, rest)
+        position["budget"] = Budget(*position["budget"])
+        position["basis"] = Basis(*position["basis"]) if position.get("basis") else None
+        return State(Position(**position), arrays, rest)
 
 
 def _member(group: int, parameter: Parameter) -> str:

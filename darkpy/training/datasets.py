@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from darkpy.formats.data import DataFile, read_list, read_names
 from darkpy.formats.labels import PathClasses, find_label, read_labels
 from darkpy.graph.ops import Array
 from darkpy.layers.network import Network
+from darkpy.vision.images import Pixels
 
 MOST_LISTED = 200  # faults in one message
 
@@ -23,6 +25,7 @@ class Dataset(NamedTuple):
     images: list[Path]
     truths: list[Any]  # for a detector, boxes [objects, 5]; for a classifier, a class number
     difficult: list[Array] | None = None  # boxes that count neither as found nor as missed
+    read: Callable[[Path], Pixels] | None = None  # if the files are not to be read whole each time
 
     @property
     def ignored(self) -> list[Array]:
@@ -44,6 +47,11 @@ def read_datasets(
 ) -> list[Dataset]:
     """The lists that `keys` name. Every fault is added to `faults`, or else raised in one error."""
     found = [] if faults is None else faults
+    if network.heads:
+        data.refuse("map", "put map= in the cfg's last head instead")
+    else:
+        data.refuse("tree", "put tree= in the cfg's [softmax] instead")
+        data.refuse("leaves", "remove the line to score the tree's own leaves")
     if (classes := data.integer("classes")) not in (None, network.classes, len(network.class_map)):
         line = data.options["classes"].line
         found.append(
@@ -52,7 +60,7 @@ def read_datasets(
 
     @functools.cache
     def read(path: Path) -> Dataset:
-        images = read_list(path, data.path, found)
+        images = read_list(path, data.path, found, data.cwd)
         reader = _read_boxes if network.heads else _read_classes
         return Dataset(images, reader(images, data, network, found))
 

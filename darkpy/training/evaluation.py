@@ -1,31 +1,32 @@
 """Score a model on a data set."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from darkpy.arguments import Size, read_model
 from darkpy.errors import DarkpyError
 from darkpy.formats.data import DataFile
-from darkpy.formats.files import PathLike, make_folder, write_csv
-from darkpy.model import Model, Search
-from darkpy.training import metrics, results, text
+from darkpy.formats.files import PathLike, make_folder
+from darkpy.formats.project import find_project, open_project
+from darkpy.model import Model, Prediction, Search
+from darkpy.training import metrics, report_files, results, text
 from darkpy.training.datasets import Dataset, read_datasets
 from darkpy.training.team import Team, current
 from darkpy.vision.detections import Detections
+from darkpy.vision.images import Pixels
 
 SCORE_THRESHOLD, NMS_THRESHOLD = 0.005, 0.45  # Darknet's, for mAP
-NOTHING = "(nothing)"  # in a confusion matrix
 Tracker = Callable[[Iterable[Any], int], Iterable[Any]]  # wraps results, given their number
 
 
 def evaluate(
     cfg: PathLike,
-    data: PathLike,
-    weights: PathLike,
+    data: PathLike | None = None,
+    weights: PathLike | None = None,
     metric: str = "darknet",
     letterbox: bool | None = None,
     size: Size | None = None,
@@ -40,37 +41,46 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score one of the data file's lists, or a text's end, as `darkpy test --json` prints it.
 
-    The folder `out` receives charts, a confusion matrix and Darknet's result files.
+    `cfg` may be a project's folder, which stands for its cfg, its data and its best weights.
+    The folder `out` receives a page of the mistakes, charts, a confusion matrix and Darknet's
+    result files. If `out` ends in .html, it is that page alone.
     """
     if metric not in metrics.METRICS:
         raise DarkpyError(
             f"darkpy has no metric {metric!r}; choose from {', '.join(metrics.METRICS)}"
         )
+    project = open_project(cfg) if data is None and Path(cfg).is_dir() else find_project(cfg)
+    if project:
+        cfg, data, weights = project.cfg, data or project.data, weights or project.weights()
+    if data is None or weights is None:
+        raise DarkpyError(f"give a .data file and weights to score {cfg}, or a project's folder")
     team = current()
     with team.together(list(map(str, (cfg, data, weights, metric, letterbox, size, top, split)))):
         backend = team.open_backend(device, precision=precision, threads=threads)
         if text.is_text(Path(data)):
             model = Model(*read_model(cfg, weights, None, size, lineage), backend)
             return text.score(model, text.read_text(Path(data), model.network)[1])
-        data_file, folder = DataFile(Path(data)), Path(out) if out and team.leads else None
+        data_file = DataFile(Path(data), cwd=not project)
+        out = Path(out) if out and team.leads else None
         model = Model(*read_model(cfg, weights, data_file, size, lineage), backend)
         (dataset,) = read_datasets(data_file, model.network, [split])
-        if folder:
-            make_folder(folder)
+        if out:
+            make_folder(report_files.page_in(out).parent)
         if model.network.heads:
-            return score_detector(model, dataset, metric, letterbox, track, folder)
+            return score_detector(model, dataset, metric, letterbox, track, out)
         top = top or data_file.integer("top") or 5
-        return score_classifier(model, dataset, top, letterbox, track, folder)
+        return score_classifier(model, dataset, top, letterbox, track, out)
 
 
 def _results(
-    model: Model, dataset: Dataset, work: Callable[[Path, int], Any], track: Tracker | None
+    model: Model, dataset: Dataset, work: Callable[[Pixels, int], Any], track: Tracker | None
 ) -> list[Any]:
     """Each rank takes a run of the images, unless the network needs to see them in turn."""
     team, count = Team() if model.engine.recurrent else current(), len(dataset.images)
     images = dataset.images[count * team.rank // team.size : count * (team.rank + 1) // team.size]
     model.reset()
-    done = model.each(work, images)
+    read = dataset.read or model.read
+    done = model.each(lambda image, threads: work(read(image), threads), images)
     own = list(track(done, len(images)) if track and team.leads else done)
     return [result for part in team.gather(own) for result in part]
 
@@ -78,8 +88,8 @@ def _results(
 def detect_all(
     model: Model, dataset: Dataset, search: Search, track: Tracker | None = None
 ) -> list[Detections]:
-    def work(image: Path, threads: int) -> Detections:
-        return model.detect_one(model.read(image), search, threads)
+    def work(pixels: Pixels, threads: int) -> Detections:
+        return model.detect_one(pixels, search, threads)
 
     return _results(model, dataset, work, track)
 
@@ -105,50 +115,59 @@ def score_detector(
     curves = metrics.class_curves(matches, counts)
     overall = metrics.curve(matches.scores, matches.correct, int(counts.sum()))
     best = metrics.best_threshold(overall)
-    rows: list[dict[str, Any]] = [
+    right, wrong = metrics.counts_above(matches, best["threshold"], len(counts))
+    rows = _class_rows(model, counts, right, right + wrong)
+    for row in rows:
+        row["ap50"] = metrics.average_precision(curves[row["class_id"]], 11 * (metric == "voc07"))
+    present = [row["ap50"] for row in rows if row["truths"]]
+    scores: dict[str, Any] = {"map50": float(np.mean(present or 0))}
+    if metric == "coco":
+        scores, by_class = results.coco_scores(dataset, found)
+        for row in rows:
+            row["ap"], row["ap50"] = by_class[row["class_id"]].tolist()
+    scores |= {"metric": metric, "images": len(found), "best": best, "classes": rows}
+    scores["absent"] = [row["name"] for row in rows if not row["truths"]]
+    if out:
+        report_files.write_for_detector(out, model, dataset, scores, found, curves, overall)
+    return scores
+
+
+def _class_rows(
+    model: Model, truths: NDArray[np.int64], right: NDArray[np.int64], predicted: NDArray[np.int64]
+) -> list[dict[str, Any]]:
+    """The arguments are counts for each class."""
+    return [
         {
             "class_id": number,
             "name": model.names[number],
-            "ap50": metrics.average_precision(curves[number], 11 * (metric == "voc07")),
-            "truths": int(counts[number]),
+            "truths": int(truths[number]),
+            "precision": float(right[number] / max(predicted[number], 1)),
+            "recall": float(right[number] / max(truths[number], 1)),
         }
         for number in np.unique(model.network.class_map).tolist()
     ]
-    figures: dict[str, Any] = {"map50": float(np.mean([row["ap50"] for row in rows]))}
-    if metric == "coco":
-        figures, by_class = results.coco_scores(dataset, found)
-        for row in rows:
-            row["ap"], row["ap50"] = by_class[row["class_id"]].tolist()
-    if out:
-        from darkpy.vision import charts
-
-        charts.precision_recall(
-            out / "curves.png", model.names, curves, counts, overall, best["threshold"]
-        )
-        pairs: Counter[tuple[int, int]] = Counter()
-        for detections, truth, ignored in zip(found, dataset.truths, dataset.ignored, strict=True):
-            sure = detections.filter(thresh=best["threshold"])
-            pairs.update(metrics.confusions(sure, truth, ignored, len(model.names)))
-        _write_confusion(out, [*model.names, NOTHING], pairs)
-        results.write_voc(out, dataset.images, found)
-        results.write_coco(out, dataset.images, found)
-    return figures | {"metric": metric, "images": len(found), "best": best, "classes": rows}
 
 
-def rankings(
+def classify_all(
     model: Model,
     dataset: Dataset,
     top: int,
     letterbox: bool | None = None,
     track: Tracker | None = None,
-) -> list[list[int]]:
+) -> list[list[Prediction]]:
     """Each image's likeliest classes."""
     model.require_classifier(top)
 
-    def work(image: Path, threads: int) -> list[int]:
-        return [p.class_id for p in model.classify_one(model.read(image), top, letterbox, threads)]
+    def work(pixels: Pixels, threads: int) -> list[Prediction]:
+        return model.classify_one(pixels, top, letterbox, threads)
 
     return _results(model, dataset, work, track)
+
+
+def hits(dataset: Dataset, predictions: list[list[Prediction]]) -> NDArray[np.bool_]:
+    """[images, top]: where the right class is among each image's likeliest."""
+    ranked = np.array([[guess.class_id for guess in guesses] for guesses in predictions])
+    return np.asarray(ranked == np.array(dataset.truths)[:, None])
 
 
 def score_classifier(
@@ -159,22 +178,21 @@ def score_classifier(
     track: Tracker | None = None,
     out: Path | None = None,
 ) -> dict[str, Any]:
-    ranked = np.array(rankings(model, dataset, top, letterbox, track))
-    hits = ranked == np.array(dataset.truths)[:, None]
-    if out:
-        _write_confusion(
-            out, model.names, Counter(zip(dataset.truths, ranked[:, 0].tolist(), strict=True))
-        )
-    return {
-        "top1": float(hits[:, 0].mean()),
-        f"top{top}": float(hits.any(1).mean()),
-        "images": len(hits),
+    predictions = classify_all(model, dataset, top, letterbox, track)
+    correct, classes = hits(dataset, predictions), model.network.classes
+    firsts = [guesses[0] for guesses in predictions]
+    guessed = np.array([guess.class_id for guess in firsts])
+    right, predicted = (
+        np.bincount(g, minlength=classes) for g in (guessed[correct[:, 0]], guessed)
+    )
+    rows = _class_rows(model, dataset.class_counts(classes), right, predicted)
+    scores = {
+        "top1": float(correct[:, 0].mean()),
+        f"top{top}": float(correct.any(1).mean()),
+        "images": len(correct),
+        "classes": rows,
+        "absent": [row["name"] for row in rows if not row["truths"]],
     }
-
-
-def _write_confusion(out: Path, names: list[str], pairs: Counter[tuple[int, int]]) -> None:
-    from darkpy.vision import charts
-
-    rows = [(names[truth], names[guess], count) for (truth, guess), count in sorted(pairs.items())]
-    write_csv(out / "confusion.csv", [("truth", "predicted", "count"), *rows])
-    charts.confusion(out / "confusion.png", names, pairs)
+    if out:
+        report_files.write_for_classifier(out, model, dataset, scores, firsts)
+    return scores

@@ -19,8 +19,6 @@ from darkpy.training.settings import Settings
 from darkpy.vision import crop
 from darkpy.vision.images import Pixels, read_image
 
-CACHE_BYTES = 384 << 20  # a data set whose decoded images fit in this is decoded only once
-
 
 class MiniBatch:
     def __init__(self, number: int, network: Network, images: Array) -> None:
@@ -41,8 +39,6 @@ class Loader:
         self._pool = ThreadPoolExecutor(threads, "darkpy-loader")
         self._ahead: MiniBatch | None = None
         self._memory = [np.empty(0, np.float32)] * 2  # for the mini-batch being made, and in use
-        self._decoded: dict[int, Pixels] = {}
-        self._decoded_bytes = 0
         self._order = functools.lru_cache(4)(
             lambda epoch: stream(seed, "order", epoch).permutation(len(dataset.images))
         )
@@ -131,13 +127,5 @@ class Loader:
             batch.truths[slot] = own
 
     def _read(self, index: int, channels: int) -> Pixels:
-        pixels = self._decoded.get(index)
-        if pixels is None:
-            pixels = read_image(self.dataset.images[index], channels)
-            if (
-                max(pixels.nbytes * len(self.dataset.images), self._decoded_bytes + pixels.nbytes)
-                <= CACHE_BYTES
-            ):
-                self._decoded[index] = pixels
-                self._decoded_bytes += pixels.nbytes
-        return pixels
+        path = self.dataset.images[index]
+        return self.dataset.read(path) if self.dataset.read else read_image(path, channels)

@@ -1,6 +1,5 @@
 """Precision, recall and their average, by Darknet's rule and by that of PASCAL VOC 2007."""
 
-from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -23,19 +22,25 @@ class Matches(NamedTuple):
     overlaps: NDArray[np.float64]
 
 
-def _best(
-    found: Detections, truth: Array, metric: str
+def best_overlaps(
+    found: Detections, truth: Array, metric: str = "darknet"
 ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
     """For each detection, the truth of its class that it overlaps most, and that overlap."""
     rows, overlaps = np.zeros(len(found), np.int64), np.zeros(len(found))
-    if len(truth):
-        # VOC counts both end pixels in a box's size.
-        growth = np.array([0, 0, *(1 / side for side in found.image_size)]) * (metric == "voc07")
-        boxes, wanted = to_corners(found.relative) + growth, to_corners(truth) + growth
-        run = max(1, PAIRS_AT_ONCE // len(truth))
-        for part in (slice(first, first + run) for first in range(0, len(found), run)):
-            pairs = pairwise_iou(boxes[part], wanted) * (found.class_id[part, None] == truth[:, 4])
-            rows[part], overlaps[part] = pairs.argmax(1), pairs.max(1)
+    if not len(truth):
+        return rows, overlaps
+    # VOC counts both end pixels in a box's size.
+    growth = np.array([0, 0, *(1 / side for side in found.image_size)]) * (metric == "voc07")
+    wanted, by_class = to_corners(truth) + growth, np.argsort(found.class_id, kind="stable")
+    classes = np.unique(truth[:, 4]).astype(np.int64)
+    starts, ends = np.searchsorted(found.class_id[by_class], [classes, classes + 1]).tolist()
+    for number, start, end in zip(classes, starts, ends, strict=True):
+        own = np.flatnonzero(truth[:, 4] == number)
+        run = max(1, PAIRS_AT_ONCE // len(own))
+        for first in range(start, end, run):
+            part = by_class[first : min(first + run, end)]
+            pairs = pairwise_iou(to_corners(found.relative[part]) + growth, wanted[own])
+            rows[part], overlaps[part] = own[pairs.argmax(1)], pairs.max(1)
     return rows, overlaps
 
 
@@ -43,8 +48,8 @@ def match(
     found: Detections, truth: Array, difficult: Array, metric: str, iou: float = 0.5
 ) -> Matches:
     """A truth goes to the best-scoring detection that chose it. There is no second choice."""
-    rows, overlaps = _best(found, truth, metric)
-    ignorable = _best(found, difficult, metric)[1]
+    rows, overlaps = best_overlaps(found, truth, metric)
+    ignorable = best_overlaps(found, difficult, metric)[1]
     if metric == "voc07":
         ignored = (ignorable >= iou) & (ignorable > overlaps)
         hits = (overlaps >= iou) & ~ignored
@@ -108,21 +113,8 @@ def best_threshold(points: NDArray[np.float64]) -> dict[str, float]:
     }
 
 
-def confusions(
-    found: Detections, truth: Array, difficult: Array, nothing: int
-) -> Counter[tuple[int, int]]:
-    """(truth, prediction) pairs. Boxes pair off by overlap, those of one class first."""
-    labels, counts = truth[:, 4].astype(np.int64).tolist(), Counter[tuple[int, int]]()
-    overlaps = pairwise_iou(to_corners(truth), to_corners(found.relative))
-    rows, columns = np.nonzero(overlaps > 0.5)
-    merit = overlaps[rows, columns] + (truth[rows, 4] == found.class_id[columns])
-    missed, spurious = set(range(len(truth))), set(range(len(found)))
-    for pair in np.argsort(-merit):
-        if rows[pair] in missed and columns[pair] in spurious:
-            missed.remove(rows[pair])
-            spurious.remove(columns[pair])
-            counts[labels[rows[pair]], int(found.class_id[columns[pair]])] += 1
-    ignorable = _best(found, difficult, "darknet")[1] > 0.5
-    counts.update((labels[row], nothing) for row in missed)
-    counts.update((nothing, int(found.class_id[i])) for i in spurious if not ignorable[i])
-    return counts
+def counts_above(matches: Matches, threshold: float, classes: int) -> NDArray[np.int64]:
+    """[(right, wrong), classes]: the detections that score above `threshold`."""
+    sure = matches.scores > threshold
+    kinds = (matches.classes[sure & kind] for kind in (matches.correct, ~matches.correct))
+    return np.array([np.bincount(kind, minlength=classes) for kind in kinds])

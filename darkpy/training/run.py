@@ -12,9 +12,10 @@ import numpy as np
 
 from darkpy.backends import Backend, Conditions, Training
 from darkpy.errors import CfgError, ImageError, LimitError, TrainingError, WeightsError
+from darkpy.formats.inputs import forget_input
 from darkpy.graph.ops import Array, Arrays
 from darkpy.layers.network import Network
-from darkpy.layers.storage import save_arrays
+from darkpy.layers.storage import load_arrays, save_arrays
 from darkpy.model import Model
 from darkpy.training import tasks
 from darkpy.training.checkpoints import RunFiles, State
@@ -50,6 +51,13 @@ class Result(NamedTuple):
     final: Path
     iterations: int
     best_score: float  # mAP@0.5, top-1 accuracy, or nats for each character
+
+
+class Saving(NamedTuple):
+    """Iterations from one checkpoint to the next."""
+
+    keep_every: int  # of the numbered ones; 0 for none
+    last_every: int | None  # None for darkpy's own rule
 
 
 def learn(
@@ -108,7 +116,9 @@ class Run:
         shape = self.settings.mini_batch, network.time_steps
         self.engine.resize(network.graph, *shape, self.position.iteration + 1)
 
-    def finish(self, report: Callable[[Progress], None], keep_every: int = 0) -> Result:
+    def finish(self, report: Callable[[Progress], None], saving: Saving) -> Result:
+        if self.task.period:
+            self._rescore_best()
         files, start, team = self.files, self.position, self.team
         if team.leads:
             self.history = History(files.table, files.chart, self.task.metric, start.iteration)
@@ -124,12 +134,14 @@ class Run:
                 progress = self._review(rate, loss, clocks[0], validating=not any(flags))
                 now = self.position
                 closing = now.ended or any(flags)
-                if keep_every and now.iteration % keep_every == 0:
+                if saving.keep_every and now.iteration % saving.keep_every == 0:
                     self._save_weights(files.numbered(now.iteration))
                 if now.ended:
                     self._save_weights(files.final)
-                late = now.elapsed - saved_at.elapsed > SAVE_SECONDS
-                if closing or late or progress.score or now.iteration % SAVE_ITERATIONS == 0:
+                due = now.iteration % (saving.last_every or SAVE_ITERATIONS) == 0
+                if not saving.last_every:
+                    due |= bool(progress.score) or now.elapsed - saved_at.elapsed > SAVE_SECONDS
+                if closing or due:
                     self._save()
                     saved_at = now
                     if team.leads and (closing or now.elapsed - drawn_at.elapsed > CHART_SECONDS):
@@ -147,6 +159,9 @@ class Run:
             log.warning(message, now.iteration, files.last)
         elif progress.spent < 1:
             log.warning("Stopped early: no better score in %d validations", now.stale)
+        if now.ended and progress.epochs < 1 and self.task.metric != "nats":
+            message = "The run was too short to show every image: it drew %d of the list's %d"
+            log.warning(message, progress.images, self.task.samples)
         self.team.gather(None)  # no rank leaves before the files are written
         if not now.ended:
             raise KeyboardInterrupt
@@ -240,6 +255,28 @@ class Run:
             self._save_weights(self.files.best)
             self.position = self.position._replace(best=value)
         return self.task.metric, value
+
+    def _rescore_best(self) -> None:
+        """A resumed run's list or labels may have changed, and with them the score to beat."""
+
+        def read_best() -> Arrays | None:
+            try:
+                return load_arrays(self.network, self.files.best)
+            except WeightsError:  # there is none yet, or none worth keeping
+                return None
+            finally:
+                forget_input(self.files.best)
+
+        before, arrays = self.position, self.team.share(read_best)
+        value = None
+        if arrays:
+            with np.errstate(all="ignore"):
+                value = self.task.score(Model(self.network, arrays, None, self.backend))
+        self.position = before._replace(best=value)
+        if value is not None and before.best is not None and abs(value - before.best) > 1e-3:
+            message = "The validation has changed: %s now scores %.3f, not %.3f"
+            log.warning(message, self.files.best, value, before.best)
+            self.position = self.position._replace(stale=0)
 
     def _save(self, with_weights: bool = True) -> None:
         if self.team.leads:

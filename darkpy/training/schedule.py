@@ -12,6 +12,7 @@ from darkpy.vision.crop import random_scale
 POLICIES = "constant", "step", "steps", "exp", "poly", "sigmoid", "random", "sgdr"
 SHORTEST_BURN_IN = 0.1  # of a fitted run, unless the cfg's own burn-in ends sooner
 GROWTH_SHARE = 0.8  # of a run, by which small images have grown to the full size
+CLASSIFIER_STEPS = 4, 14  # the range of a classifier's random sizes, in 32 pixels
 
 
 def stream(seed: int, purpose: str, *counters: int) -> np.random.Generator:
@@ -111,6 +112,12 @@ class Sizes:
         heads = network.heads
         self.spread = heads[-1].multi_scale if heads else network.options.flag("random")
 
+    @property
+    def largest(self) -> tuple[int, int]:
+        if self.spread and not self.network.heads:
+            return (32 * CLASSIFIER_STEPS[-1],) * 2
+        return self.at(0, spent=1, closing=True)
+
     def at(self, iteration: int, spent: float, closing: bool) -> tuple[int, int]:
         """Darknet uses the largest size first, to fail early, and again while `closing`."""
         if self.first_scale < 1 and spent < GROWTH_SHARE:
@@ -123,7 +130,8 @@ class Sizes:
         if not self.spread:
             return self.network.size
         if not self.network.heads:
-            side = 32 * int(stream(self.seed, "size", iteration // 40).integers(4, 15))
+            rng = stream(self.seed, "size", iteration // 40)
+            side = 32 * int(rng.integers(*CLASSIFIER_STEPS, endpoint=True))
             return side, side
         rng, largest = stream(self.seed, "size", iteration // 10), closing or iteration < 10
         if self.network.lineage == "pjreddie":

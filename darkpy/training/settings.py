@@ -16,11 +16,12 @@ log = logging.getLogger("darkpy")
 
 
 class Augmentation(NamedTuple):
-    flip: bool
+    flip: bool  # where the cfg does not say, `train` decides from the data
     hue: float
     saturation: float
     exposure: float
     mixes: tuple[str, ...]  # half of the samples get one of these: "mixup", "cutmix", "mosaic"
+    mosaic_bound: bool  # boxes end at the cut between two images
     blur: int
     noise: int
     frame_skip: int  # the most list entries from one time step to the next; 0 if they are unrelated
@@ -44,13 +45,14 @@ class Settings(NamedTuple):
         return self.mini_batch * self.subdivisions
 
 
-class Habits(NamedTuple):
+class DarknetConventions(NamedTuple):
     """What Darknet's own command lines do differently."""
 
     continues: bool = False  # from the iteration that the weights' header records
     keep_every: int = 0  # iterations from one numbered checkpoint to the next
     validation_epochs: int = 4  # 0 for never
     score: Callable[[Model, Dataset], float] | None = None
+    shows_samples: bool = False
 
 
 def read_settings(network: Network, freeze: int | None = None, ranks: int = 1) -> Settings:
@@ -79,8 +81,11 @@ def read_settings(network: Network, freeze: int | None = None, ranks: int = 1) -
             )
     batch = net.integer("batch", 1, 1, limits.BATCH)
     subdivisions = net.integer("subdivisions", 1, 1, batch)
-    if subdivisions % ranks:
+    if batch % subdivisions:
         batch -= batch % subdivisions
+        message = "%s: batch is rounded down to %d, a multiple of subdivisions"
+        log.warning(message, net.where("batch"), batch)
+    if subdivisions % ranks:
         more = [n for n in range(0, batch + 1, ranks) if n > subdivisions and batch % n == 0]
         if not more:
             raise net.error("batch", f"must be a multiple of the {ranks} ranks")
@@ -98,6 +103,18 @@ def read_settings(network: Network, freeze: int | None = None, ranks: int = 1) -
     return Settings(mini_batch, subdivisions, optimiser, _read_augmentation(network), frozen)
 
 
+def require_training_batch(network: Network) -> None:
+    """Published cfgs come with batch=1, for testing, and learn nothing useful with it."""
+    normalises = any(parameter.role == "variance" for parameter in network.parameters)
+    batch = network.options.integer("batch", 1) * network.time_steps
+    if batch == 1 and (network.heads or normalises):
+        raise network.options.error(
+            "batch",
+            "one image at a time is the setting for testing; "
+            "to train, set batch=64 and subdivisions=8, or at least batch=8 and subdivisions=1",
+        )
+
+
 def _read_augmentation(network: Network) -> Augmentation:
     net, width = network.options, network.size[0]
     mixes = {*MIXUP[net.integer("mixup", 0, 0, 4)], *filter(net.flag, ("cutmix", "mosaic"))}
@@ -111,6 +128,7 @@ def _read_augmentation(network: Network) -> Augmentation:
         net.positive("saturation", 1),
         net.positive("exposure", 1),
         tuple(sorted(mixes)),
+        net.flag("mosaic_bound"),
         net.integer("blur", 0),
         min(net.integer("gaussian_noise", 0), 127),
         net.integer("augment_speed", 2, 1) if net.flag("track") else 0,

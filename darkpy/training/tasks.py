@@ -1,22 +1,28 @@
 """What a run learns from and is scored on: images with labels, or a text."""
 
+import contextlib
 import logging
 import math
+import os
+import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from darkpy.arguments import find_names
 from darkpy.errors import TrainingError
 from darkpy.formats.data import DataFile
 from darkpy.layers.network import Network
 from darkpy.model import Model
-from darkpy.training import evaluation, text
+from darkpy.training import audit, evaluation, mirroring, samples, text
 from darkpy.training.datasets import Dataset, read_datasets
 from darkpy.training.loader import Loader
-from darkpy.training.settings import Habits, Settings
+from darkpy.training.pictures import with_pictures
+from darkpy.training.settings import DarknetConventions, Settings
+from darkpy.vision import drawing
 
 STAND_IN_IMAGES = 500  # of the training list, scored when there is no validation list
+SAMPLES_SHOWN = 48
 
 log = logging.getLogger("darkpy")
 
@@ -32,32 +38,123 @@ class Task(NamedTuple):
         return best is None or (score <= best if self.metric == "nats" else score >= best)
 
 
-def text_task(path: Path, network: Network, settings: Settings, habits: Habits, seed: int) -> Task:
-    training, held_out = text.read_text(path, network)
-    loader = text.TextLoader(training, settings.mini_batch, seed)
-    period = len(training) * bool(habits.validation_epochs)
-    return Task(
-        loader, period, len(training), "nats", lambda model: text.score(model, held_out)["nats"]
-    )
+class Material(Protocol):
+    """The data, read and checked before a run's folder is touched."""
+
+    names: list[str] | None  # of the classes
+    samples: int  # in one epoch
+
+    def marks(self) -> set[int]:
+        """A number for each training example, which stays the same when the data are moved."""
+
+    def notices(self) -> list[str]:
+        """What would teach nothing, or flatter the score."""
+
+    def decide_flip(self, threads: int) -> mirroring.Decision | None:
+        """None where there is nothing to mirror."""
+
+    def task(self, settings: Settings, seed: int, threads: int) -> Task: ...
 
 
-def image_task(
-    data: DataFile, network: Network, settings: Settings, habits: Habits, seed: int, threads: int
-) -> Task:
-    find_names(network, data, None)  # checks their count
-    validates = "valid" in data.options and habits.validation_epochs > 0
-    training, *others = read_datasets(data, network, ["train"] + ["valid"] * validates)
-    if network.heads and not any(map(len, training.truths)):
-        raise TrainingError(f"{data.file('train')}: none of its images has a labelled object")
-    if habits.validation_epochs and not others:
-        log.warning("%s has no valid list, so scores are measured on training images", data.path)
+class Text:
+    names: list[str] | None = None
+
+    def __init__(self, path: Path, network: Network, conventions: DarknetConventions) -> None:
+        self.training, self.held_out = text.read_text(path, network)
+        self.samples, self.conventions = len(self.training), conventions
+
+    def marks(self) -> set[int]:
+        lines = self.training.tobytes().split(b"\n")
+        return {zlib.crc32(line[:80]) for line in [*filter(bytes.strip, lines), lines[0]]}
+
+    def notices(self) -> list[str]:
+        return []
+
+    def decide_flip(self, threads: int) -> None:
+        return None
+
+    def task(self, settings: Settings, seed: int, threads: int) -> Task:
+        return Task(
+            text.TextLoader(self.training, settings.mini_batch, seed),
+            period=self.samples * bool(self.conventions.validation_epochs),
+            samples=self.samples,
+            metric="nats",
+            score=lambda model: text.score(model, self.held_out)["nats"],
+        )
+
+
+class Images:
+    def __init__(
+        self, data: DataFile, network: Network, settings: Settings, conventions: DarknetConventions
+    ) -> None:
+        self.data, self.network, self.conventions = data, network, conventions
+        self.names = find_names(network, data, None)
+        self.shown_names = self.names or list(map(str, range(network.classes)))
+        self.validates = "valid" in data.options and conventions.validation_epochs > 0
+        training, *others = read_datasets(data, network, ["train"] + ["valid"] * self.validates)
+        if network.heads and not any(map(len, training.truths)):
+            raise TrainingError(f"{data.file('train')}: none of its images has a labelled object")
         step = math.ceil(len(training.images) / STAND_IN_IMAGES)
-        others = [Dataset(training.images[::step], training.truths[::step])]
-    metric = "map50" if network.heads else "top1"
-    score = evaluation.score_detector if network.heads else evaluation.score_classifier
-    measure = habits.score or (lambda model, dataset: score(model, dataset)[metric])
-    period = habits.validation_epochs * len(training.images)
-    loader = Loader(training, settings, seed, threads)
-    return Task(
-        loader, period, len(training.images), metric, lambda model: measure(model, others[0])
-    )
+        valid = others[0] if others else Dataset(training.images[::step], training.truths[::step])
+        self.training, self.valid = with_pictures(network, settings.augmentation, training, valid)
+        self.samples = len(training.images)
+
+    def marks(self) -> set[int]:
+        marks = set()
+        for image in self.training.images:
+            with contextlib.suppress(OSError):  # the loader reports an image that has gone
+                marks.add(zlib.crc32(os.fsencode(f"{image.name} {image.stat().st_size}")))
+        return marks
+
+    def notices(self) -> list[str]:
+        network, names = self.network, self.shown_names
+        found = audit.box_notices(network, self.training) if network.heads else []
+        untaught = audit.absent_classes(network, self.training)
+        if untaught:
+            listed = audit.some_of([names[number] for number in untaught])
+            found.append(f"The train list has no examples of: {listed}")
+        if not self.validates:
+            if self.conventions.validation_epochs:
+                path = self.data.path
+                found.append(f"{path} has no valid list, so scores are measured on training images")
+            return found
+        if unscored := sorted(set(audit.absent_classes(network, self.valid)) - set(untaught)):
+            listed = audit.some_of([names[number] for number in unscored])
+            found.append(f"The valid list has no examples of these, so none is scored: {listed}")
+        if shared := audit.shared_images(self.training.images, self.valid.images):
+            copy, original = shared[0]
+            example = f"{copy}" if copy == original else f"{copy}, which equals {original}"
+            found.append(
+                f"{len(shared):,} of the {len(self.valid.images):,} images in the valid list are "
+                f"also in the train list, such as {example}. Scores will be too high until they "
+                "are removed from one list"
+            )
+        return found
+
+    def decide_flip(self, threads: int) -> mirroring.Decision:
+        assert self.training.read
+        return mirroring.decide(self.training, self.shown_names, self.training.read, threads)
+
+    def task(self, settings: Settings, seed: int, threads: int) -> Task:
+        metric = "map50" if self.network.heads else "top1"
+        measure = evaluation.score_detector if self.network.heads else evaluation.score_classifier
+
+        def score(model: Model) -> float:
+            model.names = self.shown_names
+            if self.conventions.score:
+                return self.conventions.score(model, self.valid)
+            return float(measure(model, self.valid)[metric])
+
+        period = self.conventions.validation_epochs * self.samples
+        return Task(
+            Loader(self.training, settings, seed, threads), period, self.samples, metric, score
+        )
+
+    def save_samples(self, settings: Settings, seed: int, threads: int) -> None:
+        """Into the working directory, as Darknet's -show_imgs does."""
+        pictures = samples.draw_samples(
+            self.network, settings, self.training, self.shown_names, SAMPLES_SHOWN, seed, threads
+        )
+        for number, picture in enumerate(pictures):
+            drawing.save(picture, Path(f"aug_{number:02}.jpg"))
+        log.warning("Saved the first %d samples as aug_00.jpg and so on", len(pictures))

@@ -55,25 +55,28 @@ def detect(**options: Any) -> None:
 @click.option("-mAP_epochs", "epochs", type=click.IntRange(1), default=4, show_default=True)
 @fraction("-thresh", 0.25)
 @fraction("-iou_thresh", 0.5)
+@flags.show_imgs
 @flags.clear
 @flags.shared
 def train(
-    data: str, scored: bool, epochs: int, thresh: float, iou_thresh: float, **options: Any
-) -> None:
+    data: str, scored: bool, epochs: int, thresh: float, iou_thresh: float, show_imgs: bool,
+    **options: Any,
+) -> None:  # fmt: skip
     """Train, going on from the iteration that WEIGHTS records."""
     from darkpy.cli.darknet import scoring, training
-    from darkpy.training.settings import Habits
+    from darkpy.training.settings import DarknetConventions
     from darkpy.training.team import current
 
     def score(model: Model, dataset: Any) -> float:
-        model.names = (source.names() or (None, model.names))[1]
         value = scoring.mean_precision(model, dataset, thresh, iou_thresh)
         if current().leads:
             say(f"\n mean_average_precision (mAP@{iou_thresh:.2f}) = {value:f} ")
         return value
 
-    source, habits = DataFile(Path(data)), Habits(validation_epochs=epochs * scored, score=score)
-    training.train("detector", data=source, habits=habits, **options)
+    conventions = DarknetConventions(
+        validation_epochs=epochs * scored, score=score, shows_samples=show_imgs
+    )
+    training.train("detector", data=DataFile(Path(data)), conventions=conventions, **options)
 
 
 @detector.command("map")
@@ -208,9 +211,11 @@ def yolo_test(image: str | None, thresh: float, **options: Any) -> None:
 def yolo_train(**options: Any) -> None:
     """Train on data/voc/train.txt, into backup."""
     from darkpy.cli.darknet import training
-    from darkpy.training.settings import Habits
+    from darkpy.training.settings import DarknetConventions
 
-    training.train("yolo", data=voc_lists(), habits=Habits(validation_epochs=0), **options)
+    training.train(
+        "yolo", data=voc_lists(), conventions=DarknetConventions(validation_epochs=0), **options
+    )
 
 
 @yolo.command("valid")

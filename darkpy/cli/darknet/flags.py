@@ -68,6 +68,7 @@ shared = common.stacked(
     common.precision_option,
     common.lineage_option,
 )
+show_imgs = click.option("-show_imgs", is_flag=True, help="Save the first samples as aug_*.jpg.")
 clear = click.option("-clear", is_flag=True, help="Count iterations from 0.")
 
 

@@ -16,7 +16,7 @@ from darkpy.layers.network import Network
 from darkpy.model import Model, load
 from darkpy.training import evaluation, team
 from darkpy.training.datasets import Dataset, read_datasets
-from darkpy.training.settings import Habits
+from darkpy.training.settings import DarknetConventions
 
 
 @click.group(cls=flags.Group, hidden=True)
@@ -46,7 +46,7 @@ def predict(data: str, image: str | None, top: int, **options: Any) -> None:
 
 def running_accuracy(model: Model, dataset: Dataset, top: int) -> np.ndarray:
     """[images, (top 1, top k)], each over the images so far."""
-    hits = np.array(evaluation.rankings(model, dataset, top)) == np.array(dataset.truths)[:, None]
+    hits = evaluation.hits(dataset, evaluation.classify_all(model, dataset, top))
     sums = np.cumsum(np.column_stack([hits[:, 0], hits.any(1)]), axis=0)
     return sums / np.arange(1, len(hits) + 1)[:, None]
 
@@ -67,9 +67,10 @@ def valid(data: str, **options: Any) -> None:
 @classifier.command("train")
 @files("data cfg [weights]")
 @click.option("-topk", is_flag=True, help="Measure accuracy, and keep the best weights.")
+@flags.show_imgs
 @flags.clear
 @flags.shared
-def classifier_train(data: str, topk: bool, **options: Any) -> None:
+def classifier_train(data: str, topk: bool, show_imgs: bool, **options: Any) -> None:
     """Train, going on from the iteration that WEIGHTS records."""
     source = DataFile(Path(data))
     top = source.integer("top") or 5
@@ -80,8 +81,10 @@ def classifier_train(data: str, topk: bool, **options: Any) -> None:
             say(f"\n accuracy top{top} = {k:f} ")
         return float(one)
 
-    habits = Habits(validation_epochs=2 * topk, score=score)
-    training.train("classifier", data=source, habits=habits, **options)
+    conventions = DarknetConventions(
+        validation_epochs=2 * topk, score=score, shows_samples=show_imgs
+    )
+    training.train("classifier", data=source, conventions=conventions, **options)
 
 
 @click.group(cls=flags.Group, hidden=True)
@@ -96,7 +99,7 @@ def rnn() -> None:
 @flags.shared
 def rnn_train(**options: Any) -> None:
     """Train on a text, into backup."""
-    training.train("rnn", habits=Habits(validation_epochs=0), **options)
+    training.train("rnn", conventions=DarknetConventions(validation_epochs=0), **options)
 
 
 @rnn.command()

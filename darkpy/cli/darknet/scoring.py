@@ -36,10 +36,7 @@ def mean_precision(
         metrics.average_precision(c, points) for c in metrics.class_curves(matches, counts)
     ]
     sure, truths, mean = matches.scores > thresh, int(counts.sum()), float(np.mean(precisions))
-    right, wrong = (
-        np.bincount(matches.classes[sure & (matches.correct == kind)], minlength=len(counts))
-        for kind in (True, False)
-    )
+    right, wrong = metrics.counts_above(matches, thresh, len(counts))
     found, taken = right.sum(), max(int(sure.sum()), 1)
     overlap = matches.overlaps[sure & matches.correct].sum() / taken
     rule = f"{points} Recall-points" if points else "Area-Under-Curve for each unique Recall"
@@ -89,6 +86,7 @@ def recall(model: Model, data: DataFile) -> None:
 
 def write_results(model: Model, data: DataFile, search: Search, stem: str, **options: int) -> None:
     """The images need no labels."""
+    data.refuse("map", "remove the line to write the network's own classes")
     kind, folder = data.text("eval", "voc"), Path(data.text("results", "results"))
     if kind not in WRITERS:
         raise DataError(f"{data.path}: darkpy has no eval = {kind}; it has {', '.join(WRITERS)}")

@@ -6,9 +6,9 @@ from typing import Any
 from darkpy.cli.darknet.flags import say
 from darkpy.formats.cfg import read_cfg
 from darkpy.formats.data import DataFile
-from darkpy.training import trainer
+from darkpy.training import team, trainer
 from darkpy.training.run import Progress
-from darkpy.training.settings import Habits
+from darkpy.training.settings import DarknetConventions
 
 FIGURES = "{loss:f}, {average:f} avg{word}, {rate:f} rate, {seconds:f} seconds"
 LINES = {
@@ -22,8 +22,8 @@ LINES = {
 
 
 def train(
-    kind: str, cfg: str, data: DataFile | str, weights: str | None, clear: bool, habits: Habits,
-    **engine: Any,
+    kind: str, cfg: str, data: DataFile | str, weights: str | None, clear: bool,
+    conventions: DarknetConventions, **engine: Any,
 ) -> None:  # fmt: skip
     seen: list[Progress] = []  # the first report, and the latest
 
@@ -41,8 +41,8 @@ def train(
         say(LINES[kind].format(**fields), err=kind == "rnn")
         seen[:] = first, now
 
-    period = data.integer("saveweights") if isinstance(data, DataFile) else None
     long = kind == "detector" and read_cfg(Path(cfg))[0].integer("max_batches", 0) >= 10_000
-    habits = habits._replace(continues=not clear, keep_every=period or (10_000 if long else 1000))
-    result = trainer.train(cfg, data, weights, report=report, habits=habits, **engine)
-    say(f"Saving weights to {result.final}", err=True)
+    conventions = conventions._replace(continues=not clear, keep_every=10_000 if long else 1000)
+    result = trainer.train(cfg, data, weights, report=report, conventions=conventions, **engine)
+    if team.current().leads:
+        say(f"Saving weights to {result.final}", err=True)
