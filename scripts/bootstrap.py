@@ -1,4 +1,9 @@
-"""Install darkpy into .venv, then run `detect` (on a photo) or `test` (the test suite)."""
+"""Install darkpy into .venv, for the Python that runs this, and then use it.
+
+python3 scripts/bootstrap.py detect PHOTO
+python3 scripts/bootstrap.py test [PYTEST'S ARGUMENTS]
+python3 scripts/bootstrap.py install [EXTRAS]
+"""
 
 import os
 import subprocess
@@ -7,25 +12,50 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-PYTHON = ROOT / ".venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-JOBS = {"detect": (".", ["darkpy", "detect"]), "test": (".[dev]", ["pytest"])}
+VENV = ROOT / ".venv"
+PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 
-def main() -> int:
-    if len(sys.argv) < 2 or sys.argv[1] not in JOBS:
-        sys.exit(f"usage: {sys.argv[0]} {'|'.join(JOBS)} [arguments]")
+def venv_has_this_python() -> bool:
+    same = f"import sys; sys.exit(sys.version_info[:2] != {sys.version_info[:2]})"
+    try:
+        return subprocess.run([PYTHON, "-c", same], capture_output=True).returncode == 0
+    except OSError:  # there is none, or its Python has been removed
+        return False
+
+
+def install(*extras: str) -> None:
+    if not venv_has_this_python():
+        stale = (VENV / "pyvenv.cfg").exists()
+        if stale:
+            print("Replacing .venv, which was made for another Python", file=sys.stderr)
+        venv.create(VENV, clear=stale, symlinks=os.name != "nt")
+    if subprocess.run([PYTHON, "-c", "import pip"], capture_output=True).returncode:
+        subprocess.run([PYTHON, "-m", "ensurepip"], check=True, stdout=subprocess.DEVNULL)
+    print("Installing into .venv", file=sys.stderr)
+    requirement = f".[{','.join(extras)}]" if extras else "."
+    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    subprocess.run([*pip, "--editable", requirement], check=True, cwd=ROOT)
+
+
+def main() -> None:
     if sys.version_info < (3, 14):  # noqa: UP036
         sys.exit("darkpy needs Python 3.14 or later")
-    requirement, command = JOBS[sys.argv[1]]
-    if not PYTHON.exists():
-        venv.create(ROOT / ".venv", with_pip=True)
-    print("Installing into .venv", file=sys.stderr)
-    install = [PYTHON, "-m", "pip", "install", "--quiet", "--editable", requirement]
-    run = [PYTHON, "-m", *command, *sys.argv[2:]]
-    return subprocess.call(install, cwd=ROOT) or subprocess.call(
-        run, cwd=ROOT if sys.argv[1] == "test" else None
-    )
+    job, *arguments = sys.argv[1:] or [None]
+    if job == "detect":
+        install()
+        subprocess.run([PYTHON, "-m", "darkpy", "detect", *arguments], check=True)
+    elif job == "test":
+        install("dev")
+        subprocess.run([PYTHON, "-m", "pytest", *arguments], check=True, cwd=ROOT)
+    elif job == "install":
+        install(*arguments)
+    else:
+        sys.exit(__doc__)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        main()
+    except subprocess.CalledProcessError as failure:  # which has said what went wrong
+        sys.exit(failure.returncode)

@@ -24,6 +24,8 @@ def allowed_cores() -> set[int]:
 def usable_cores() -> int:
     """The cores in the affinity mask, less what a container or a service manager withholds."""
     cores = len(allowed_cores())
+    if sys.platform == "darwin":  # every step would wait for the efficiency cores
+        cores = min(cores, _sysctl("hw.perflevel0.logicalcpu") or cores)
     return min(cores, math.ceil(cgroups.cpu_quota() or cores))
 
 
@@ -45,6 +47,17 @@ if sys.platform == "win32":
         rows = record.iter_unpack(records.raw[: length.value])
         sizes = (size for kind, level, size in rows if kind == relation_cache and level == 2)
         return next(sizes, None)
+
+elif sys.platform == "darwin":
+
+    def _sysctl(name: str) -> int | None:
+        value, length = ctypes.c_uint64(), ctypes.c_size_t(8)  # a 32-bit value fills its low half
+        arguments = ctypes.byref(value), ctypes.byref(length), None, ctypes.c_size_t(0)
+        return None if ctypes.CDLL(None).sysctlbyname(name.encode(), *arguments) else value.value
+
+    def level2_bytes() -> int | None:
+        shared, cores = (_sysctl(f"hw.perflevel0.{key}") for key in ("l2cachesize", "cpusperl2"))
+        return shared // cores if shared and cores else _sysctl("hw.l2cachesize")
 
 else:
 
