@@ -1,43 +1,52 @@
 """The names in Darknet's darknet.py, AlexeyAB's and pjreddie's. Boxes are centres and sizes."""
 
+# ruff: noqa: F401  (scripts take what is imported here from this module)
+
 import ctypes as ct
 import os
+import random
+import sys
 from collections.abc import Sequence
-from ctypes import POINTER, c_char_p, c_float, c_int, pointer  # noqa: F401  (scripts use these)
+from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_void_p, cast, pointer
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
-from darkpy.compat.slots import BOX, Boxes, boxes_of
+from darkpy.compat.darknet_image import (
+    IMAGE,
+    AnyPath,
+    array_to_image,
+    copy_image_from_bytes,
+    letterbox_image,
+    load_image,
+    make_image,
+    rgbgr_image,
+)
+from darkpy.compat.slots import BOX, DETECTION, Boxes, boxes_of
 from darkpy.decoding import Maps
 from darkpy.errors import DarkpyError, DataError, ImageError
+from darkpy.formats.addresses import public_name
 from darkpy.formats.data import DataFile
 from darkpy.graph.ops import Array
 from darkpy.model import Model, load
 from darkpy.vision import drawing, resize
+from darkpy.vision.boxes import to_corners
 from darkpy.vision.detections import Detections
-from darkpy.vision.images import Pixels, read_image, require_size
+from darkpy.vision.images import Pixels, read_image
 
-AnyPath = str | bytes | os.PathLike[str]
 Found = list[tuple[Any, Any, tuple[float, ...]]]  # (name, confidence, box)
 
-altNames: list[str] | None = None  # the older module's stand-in for a METADATA's names
+FloatPtr, IntPtr, DETECTIONPtr, DETNUMPAIRPtr = POINTER(c_float), POINTER(c_int), Boxes, list
+hasGPU = False
+lib = sys.modules[__name__]  # for scripts that call lib.network_width and the like
 
-
-class IMAGE(ct.Structure):
-    """Planes of floats from 0 to 1."""
-
-    _fields_ = ("w", c_int), ("h", c_int), ("c", c_int), ("data", POINTER(c_float))
-
-    def planes(self, images: int = 1) -> Array:
-        if not self.data or min(self.w, self.h, self.c) < 1:
-            raise ImageError("the IMAGE is empty; make one with make_image or load_image")
-        return np.ctypeslib.as_array(self.data, (images * self.c, self.h, self.w))
-
-    def pixels(self) -> Pixels:
-        rounded = np.rint(self.planes() * 255).clip(0, 255).astype(np.uint8)
-        return np.ascontiguousarray(rounded.transpose(1, 2, 0))
+# What `performDetect` keeps.
+netMain: Network | None = None
+metaMain: METADATA | None = None
+altNames: list[str] | None = None  # stands in for any METADATA's names
+_main_files = ["./cfg/yolov4.cfg", "yolov4.weights", "./cfg/coco.data"]
 
 
 class METADATA(NamedTuple):
@@ -95,6 +104,10 @@ def set_gpu(index: int) -> None:
     """As in a Darknet built without CUDA, there is nothing to choose."""
 
 
+def init_cpu() -> None:
+    """Darknet looks up the processor's features here. darkpy does when it loads a network."""
+
+
 def free_image(*_: object) -> None:
     """Python frees memory once nothing refers to it."""
 
@@ -102,44 +115,23 @@ def free_image(*_: object) -> None:
 free_network_ptr = free_detections = free_batch_detections = free_ptrs = free_image
 
 
-def make_image(w: int, h: int, c: int) -> IMAGE:
-    require_size(max(w, 0), max(h, 0), "the image")
-    return IMAGE(w, h, c, (c_float * (w * h * c))())  # the structure keeps its array alive
-
-
-def copy_image_from_bytes(image: IMAGE, data: Any) -> None:
-    """`data` is interleaved bytes, or their address as a c_char_p."""
-    size = image.w * image.h * image.c
-    pixels = np.frombuffer(ct.string_at(data, size) if type(data) is c_char_p else data, np.uint8)
-    if len(pixels) != size:
-        raise ImageError(
-            f"a {image.w}x{image.h}x{image.c} image takes {size} bytes, not {len(pixels)}"
-        )
-    resize.stretch(image.planes(), pixels.reshape(image.h, image.w, image.c))
-
-
-def load_image(path: AnyPath, w: int = 0, h: int = 0) -> IMAGE:
-    pixels = read_image(os.fsdecode(path))
-    w, h = (w, h) if w and h else (pixels.shape[1], pixels.shape[0])
-    image = make_image(w, h, 3)
-    resize.stretch(image.planes(), pixels)
-    return image
-
-
-def letterbox_image(image: IMAGE, w: int, h: int) -> IMAGE:
-    boxed = make_image(w, h, image.c)
-    resize.letterbox(boxed.planes(), image.pixels())
-    return boxed
-
-
-def rgbgr_image(image: IMAGE) -> None:
-    image.planes()[:] = image.planes()[::-1]
-
-
 def _predict(net: Network, x: Array) -> Array:
     with net.model.run(x) as lent:
         net.maps = [maps.copy() for maps in lent]
     return net.maps[0].outputs[-1].transpose(2, 0, 1).ravel()
+
+
+def predict(net: Network, data: Any) -> Array:
+    """`data` is planes of floats at the network's size: an array, or a pointer to them."""
+    shape = net.model.network.graph.input.shape
+    if isinstance(data, FloatPtr):
+        return _predict(net, IMAGE(*shape[::-1], data).planes()[None])
+    if (x := np.array(data, np.float32)).size != np.prod(shape):
+        raise ImageError(f"the network takes {np.prod(shape)} floats, not {x.size}")
+    return _predict(net, x.reshape(1, *shape))
+
+
+network_predict = predict
 
 
 def _fitted(net: Network, image: IMAGE, fit: Any) -> Array:
@@ -175,6 +167,13 @@ def get_network_boxes(
     return boxes
 
 
+def make_network_boxes(net: Network, thresh: float = 0.5, num: Any = None) -> Boxes:
+    """As many as `get_network_boxes` would give, all zero."""
+    boxes = get_network_boxes(net, 0, 0, thresh, 0.5, num=num)
+    boxes.objectness[:] = boxes.scores[:] = 0
+    return boxes
+
+
 def network_predict_batch(
     net: Network, images: IMAGE, batch_size: int, w: int, h: int, thresh: float, hier: float,
     map: None = None, relative: int = 0, letter: int = 0,
@@ -203,6 +202,28 @@ def remove_negatives(boxes: Boxes, class_names: Sequence[Any], num: int) -> Foun
         (class_names[number], float(boxes.scores[row, number]), BOX(*boxes.places[row].tolist()))
         for row, number in zip(rows.tolist(), classes.tolist(), strict=True)
     ]
+
+
+def remove_negatives_faster(boxes: Boxes, class_names: Sequence[Any], num: int) -> Found:
+    """Each box with its best class alone."""
+    left = (boxes[row] for row in np.flatnonzero(boxes.scores[:num].any(1)).tolist())
+    return [(class_names[box.best_class_idx], float(box.prob.max()), box.bbox) for box in left]
+
+
+def non_max_suppression_fast(detections: Sequence[Any], overlap_thresh: float) -> list[Any]:
+    """The box that reaches lowest drops those that it covers by more than `overlap_thresh`.
+
+    Each detection ends with its box. Scores and classes play no part, and both end pixels count.
+    """
+    corners = to_corners(np.array([found[-1] for found in detections], float).reshape(-1, 4))
+    low, high = corners[:, :2], corners[:, 2:] + 1
+    waiting, kept = np.argsort(high[:, 1], kind="stable")[::-1], []
+    while len(waiting):
+        first, rest = waiting[0], waiting[1:]
+        kept.append(detections[first])
+        shared = np.minimum(high[first], high[rest]) - np.maximum(low[first], low[rest])
+        waiting = rest[shared.clip(0).prod(1) / (high - low)[rest].prod(1) <= overlap_thresh]
+    return kept
 
 
 def decode_detection(detections: Found) -> Found:
@@ -238,10 +259,11 @@ def detect_image(
 
 def detect(
     net: Network, meta: METADATA, image: AnyPath, thresh: float = 0.5, hier_thresh: float = 0.5,
-    nms: float = 0.45,
+    nms: float = 0.45, debug: bool = False,
 ) -> Found:  # fmt: skip
     """pjreddie's: letterboxed, and best first."""
-    return _found(net, meta.names, load_image(image), thresh, hier_thresh, nms, True)[::-1]
+    names = altNames or meta.names
+    return _found(net, names, load_image(image), thresh, hier_thresh, nms, letter=True)[::-1]
 
 
 def classify(net: Network, meta: METADATA, image: IMAGE) -> list[tuple[bytes, float]]:
@@ -281,3 +303,48 @@ def draw_boxes(detections: Found, image: Pixels, colors: dict[str, tuple[int, ..
     else:
         image[:] = np.asarray(picture.convert("L")).reshape(image.shape)
     return image
+
+
+class InvalidPath(DarkpyError, ValueError):
+    """`performDetect`'s callers expect a ValueError."""
+
+
+def performDetect(
+    imagePath: AnyPath = "data/dog.jpg", thresh: float = 0.25, configPath: AnyPath | None = None,
+    weightPath: AnyPath | None = None, metaPath: AnyPath | None = None, showImage: bool = True,
+    makeImageOnly: bool = False, initOnly: bool = False,
+) -> Found | dict[str, Any] | None:  # fmt: skip
+    """Keeps its model in `netMain`, `metaMain` and `altNames` until it is given other files."""
+    global netMain, metaMain, altNames, _main_files
+    given = configPath, weightPath, metaPath
+    files = [os.fsdecode(new or old) for new, old in zip(given, _main_files, strict=True)]
+    loading = netMain is None or metaMain is None or files != _main_files
+    for path in files * loading + [os.fsdecode(imagePath)] * (not initOnly):
+        if not os.path.exists(path):
+            raise InvalidPath(f"{public_name(path)}: no such file; check the path")
+    if loading:
+        netMain, altNames, _ = load_network(files[0], files[2], files[1])
+        metaMain, _main_files = load_meta(files[2]), files
+    if initOnly:
+        print("Initialized detector")
+        return None
+    assert netMain and metaMain
+    image = load_image(imagePath)
+    detections = detect_image(netMain, metaMain, image, thresh)
+    if not showImage:
+        return detections
+    captions = [f"{name}: {round(100 * score):.1f}%" for name, score, _ in detections]
+    print(f"*** {len(detections)} Results ***", *captions, sep="\n")
+    colours = class_colors([name for name, *_ in detections])
+    drawn = draw_boxes(detections, image.pixels(), colours)
+    if not makeImageOnly:
+        Image.fromarray(drawn).show()
+    return {"detections": detections, "image": drawn, "caption": "\n<br/>".join(captions)}
+
+
+def c_array(ctype: Any, values: Sequence[Any]) -> Any:
+    return (ctype * len(values))(*values)
+
+
+def sample(probs: Sequence[float]) -> int:
+    return random.choices(range(len(probs)), probs)[0]
