@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, overload
 
@@ -104,21 +104,21 @@ class Model:
     def detect(
         self, image: ImageLike, thresh: float = ..., nms: float = ...,
         letterbox: bool | None = ..., bgr: bool = ..., hier: float = ...,
-        classes: Classes | None = ..., tile: int | None = ..., across_classes: bool = ...,
+        classes: Classes | None = ..., tile: int | None = ..., across_classes: bool | None = ...,
     ) -> Detections: ...  # fmt: skip
 
     @overload
     def detect(
         self, image: list[Any] | tuple[Any, ...], thresh: float = ..., nms: float = ...,
         letterbox: bool | None = ..., bgr: bool = ..., hier: float = ...,
-        classes: Classes | None = ..., tile: int | None = ..., across_classes: bool = ...,
+        classes: Classes | None = ..., tile: int | None = ..., across_classes: bool | None = ...,
     ) -> list[Detections]: ...  # fmt: skip
 
     @overload
     def detect(
         self, image: Iterator[Any], thresh: float = ..., nms: float = ...,
         letterbox: bool | None = ..., bgr: bool = ..., hier: float = ...,
-        classes: Classes | None = ..., tile: int | None = ..., across_classes: bool = ...,
+        classes: Classes | None = ..., tile: int | None = ..., across_classes: bool | None = ...,
     ) -> Iterator[Detections]: ...  # fmt: skip
 
     def detect(
@@ -131,7 +131,7 @@ class Model:
         hier: float = 0.5,
         classes: Classes | None = None,
         tile: int | None = None,
-        across_classes: bool = False,
+        across_classes: bool | None = None,
     ) -> Detections | list[Detections] | Iterator[Detections]:
         """Find objects in a path, a Pillow image or a uint8 array.
 
@@ -141,7 +141,8 @@ class Model:
         `letterbox=None` follows the cfg. `bgr` is for arrays that come from OpenCV. With a class
         tree, each box gets the most specific class that is surer than `hier`. `classes` keeps
         only those names or numbers. `tile` also searches overlapping tiles so many pixels wide.
-        With `across_classes`, a box also suppresses those of other classes.
+        With `across_classes`, a box also suppresses those of other classes; with None, the cfg's
+        `one_name_each` decides whether it does so to those that nearly coincide with it.
         """
         search = self.search(thresh, nms, letterbox, hier, classes, tile, across_classes)
 
@@ -166,9 +167,9 @@ class Model:
     def search(
         self, thresh: float = 0.25, nms: float = 0.45, letterbox: bool | None = None,
         hier: float | None = 0.5, classes: Classes | None = None, tile: int | None = None,
-        across_classes: bool = False,
+        across_classes: bool | None = False,
     ) -> Search:  # fmt: skip
-        """The arguments of `detect`, checked."""
+        """The arguments of `detect`, checked. By default, classes are kept apart as in Darknet."""
         network = self.network
         if not network.heads:
             raise DarkpyError(f"{network.path} has no detection head; use classify")
@@ -180,7 +181,18 @@ class Model:
         letterbox = network.letterbox if letterbox is None else letterbox
         numbers = None if classes is None else class_numbers(classes, self.names)
         exponent = network.heads[-1].nms_exponent
-        return Search(thresh, nms, letterbox, hier, numbers, tile, exponent, across_classes)
+        one_name_each = across_classes is None and network.one_name_each and nms > 0
+        return Search(
+            thresh,
+            nms,
+            letterbox,
+            hier,
+            numbers,
+            tile,
+            exponent,
+            bool(across_classes),
+            one_name_each,
+        )
 
     def require_classifier(self, top: int) -> None:
         if self.network.heads or len(self.names) != self.network.classes:
@@ -222,7 +234,7 @@ class Model:
 
     def each[Item, Result](
         self, work: Callable[[Item, int], Result], items: Iterable[Item]
-    ) -> Iterator[Result]:
+    ) -> Generator[Result]:
         """`work(item, threads)` for each item, in order.
 
         Given enough items, each thread takes whole ones, so that decoding runs in parallel too.

@@ -9,7 +9,7 @@ AHEAD = 8  # items for each thread that may be begun before the first of them is
 
 
 def in_order[Item, Result](
-    work: Callable[[Item], Result], items: Iterable[Item], threads: int
+    work: Callable[[Item], Result], items: Iterable[Item], threads: int, ahead: int = AHEAD
 ) -> Iterator[Result]:
     """If `items` raises a `DarkpyError`, as a cut video does, the earlier results come first."""
     from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,7 +20,7 @@ def in_order[Item, Result](
     try:
         for item in _until_failure(items, failures):
             pending.append(pool.submit(work, item))
-            if len(pending) > AHEAD * threads:
+            if len(pending) > ahead * threads:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -24,6 +24,16 @@ class Search(NamedTuple):
     tile: int | None
     nms_exponent: float
     across_classes: bool = False  # a box also suppresses those of other classes
+    one_name_each: bool = False  # see `Detections.one_name_each`
+
+    def unchosen(self) -> Search:
+        """Finds everything that `choose` would choose from."""
+        return self._replace(classes=None, one_name_each=False)
+
+    def choose(self, found: Detections) -> Detections:
+        if self.one_name_each:
+            found = found.one_name_each()
+        return found if self.classes is None else found[np.isin(found.class_id, self.classes)]
 
 
 class Detector(NamedTuple):
@@ -46,9 +56,7 @@ class Detector(NamedTuple):
         kept = boxes.suppress(
             found.relative, found.confidence, rivals, search.nms, search.nms_exponent
         )
-        if search.classes is not None:
-            kept = kept[np.isin(found.class_id[kept], search.classes)]
-        return found[kept if best_first else np.sort(kept)]
+        return search.choose(found[kept if best_first else np.sort(kept)])
 
     def _candidates(self, pixels: Pixels, search: Search, threads: int) -> Detections:
         """Before suppression, in the order of the heads' slots."""

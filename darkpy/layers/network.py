@@ -135,6 +135,7 @@ class Network:
         # pjreddie letterboxes for everything but YOLOv1.
         older = lineage == "pjreddie" and all(layer.kind != "detection" for layer in self.layers)
         self.letterbox = self.options.flag("letter_box") or older
+        self.one_name_each = self.options.flag("one_name_each")
 
     @staticmethod
     def read(

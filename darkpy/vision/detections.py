@@ -13,11 +13,14 @@ from PIL import Image
 from darkpy.errors import DarkpyError, needing
 from darkpy.formats.cfg import suggest
 from darkpy.formats.files import PathLike
-from darkpy.vision.boxes import to_centres, to_corners
-from darkpy.vision.drawing import draw
-from darkpy.vision.images import ImageLike, read_image
+from darkpy.vision import drawing, regions
+from darkpy.vision.boxes import suppress, to_centres, to_corners
+from darkpy.vision.images import ImageLike, Pixels, read_image
 
 Classes = str | int | Iterable[str | int]
+
+# Boxes of different classes that overlap by more than this are taken for one object.
+SAME_OBJECT = 0.7
 
 
 class Detection(NamedTuple):
@@ -72,6 +75,7 @@ class Detections:
         self.image_size = image_size  # (width, height)
         self.class_names = class_names
         self.embeddings = embeddings  # [n, features], from a cfg's `embedding_layer`
+        self.track_id: NDArray[np.int64] | None = None  # from 1, in a video that is tracked
         self.source: tuple[ImageLike, bool] | None = None  # the image as given, and if it is BGR
 
     @staticmethod
@@ -89,6 +93,11 @@ class Detections:
         return to_corners(self.relative) * np.array(self.image_size * 2, np.float32)
 
     @property
+    def pixel_boxes(self) -> list[list[int]]:
+        """`xyxy`, rounded and clipped to the image: each is `image[top:bottom, left:right]`."""
+        return drawing.whole_pixels(self.xyxy, self.image_size)
+
+    @property
     def names(self) -> NameList:
         return NameList(self.class_names[number] for number in self.class_id.tolist())
 
@@ -101,6 +110,7 @@ class Detections:
         part.relative, part.confidence = self.relative[chosen], self.confidence[chosen]
         part.class_id = self.class_id[chosen]
         part.embeddings = None if self.embeddings is None else self.embeddings[chosen]
+        part.track_id = None if self.track_id is None else self.track_id[chosen]
         return part
 
     def __iter__(self) -> Iterator[Detection]:
@@ -120,16 +130,44 @@ class Detections:
             kept &= np.isin(self.class_id, class_numbers(classes, self.class_names))
         return self[kept]
 
+    def one_name_each(self) -> Detections:
+        """An object that was given several classes keeps its best. A rider keeps the horse."""
+        if len(self) < 2:
+            return self
+        one_class = np.zeros(len(self), np.int64)
+        return self[np.sort(suppress(self.relative, self.confidence, one_class, SAME_OBJECT))]
+
     def draw(
-        self, image: ImageLike | None = None, bgr: bool = False, font: PathLike | None = None
+        self,
+        image: ImageLike | None = None,
+        bgr: bool = False,
+        font: PathLike | None = None,
+        *,
+        line_width: int | None = None,
+        labels: bool = True,
+        scores: bool = True,
     ) -> Image.Image:
         """A new picture of `image`, or else of the one that they were found in."""
+        pixels, scaled = self._on(image, bgr)
+        return drawing.draw(pixels, scaled, font, scores, labels=labels, line_width=line_width)
+
+    def blur(self, image: ImageLike | None = None, bgr: bool = False) -> Image.Image:
+        """A new picture in which these boxes are blurred."""
+        pixels, scaled = self._on(image, bgr)
+        return Image.fromarray(regions.blurred(pixels, scaled.pixel_boxes))
+
+    def crops(self, image: ImageLike | None = None, bgr: bool = False) -> list[Image.Image]:
+        pixels, scaled = self._on(image, bgr)
+        return [regions.cut_out(pixels, box) for box in scaled.pixel_boxes]
+
+    def _on(self, image: ImageLike | None, bgr: bool) -> tuple[Pixels, Detections]:
+        """The image's RGB pixels, and these detections at its size."""
         given = self.source if image is None else (image, bgr)
         if given is None:
             raise DarkpyError("give the image to draw on")
         pixels, scaled = read_image(given[0], 3, given[1]), copy.copy(self)
         scaled.image_size = pixels.shape[1], pixels.shape[0]
-        return draw(pixels, scaled, font)
+        return pixels, scaled
 
     def _repr_jpeg_(self) -> bytes | None:
         """For notebooks."""
@@ -147,20 +185,30 @@ class Detections:
         return f"<Detections: {', '.join(found) or 'none'}>"
 
     def to_objects(self) -> list[dict[str, Any]]:
-        """The `objects` of Darknet's result.json."""
-        keys = "center_x", "center_y", "width", "height"
+        """The `objects` of Darknet's result.json, with `box` in pixels, and `track` if known."""
+        keys, sides = (
+            ("center_x", "center_y", "width", "height"),
+            ("left", "top", "right", "bottom"),
+        )
         boxes, scores = (
             array.astype(float).round(6).tolist() for array in (self.relative, self.confidence)
         )
-        return [
+        objects = [
             {
                 "class_id": number,
                 "name": self.class_names[number],
                 "relative_coordinates": dict(zip(keys, box, strict=True)),
                 "confidence": score,
+                "box": dict(zip(sides, pixels, strict=True)),
             }
-            for number, box, score in zip(self.class_id.tolist(), boxes, scores, strict=True)
+            for number, box, score, pixels in zip(
+                self.class_id.tolist(), boxes, scores, self.pixel_boxes, strict=True
+            )
         ]
+        if self.track_id is not None:
+            for one, track in zip(objects, self.track_id.tolist(), strict=True):
+                one["track"] = track
+        return objects
 
     def to_json(self) -> str:
         return json.dumps(self.to_objects())
@@ -179,5 +227,6 @@ class Detections:
             xyxy=self.xyxy,
             confidence=self.confidence,
             class_id=self.class_id,
+            tracker_id=self.track_id,
             data={"class_name": np.array(self.names, str)},
         )

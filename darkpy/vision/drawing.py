@@ -29,6 +29,7 @@ class Boxes(Protocol):
 
     class_id: NDArray[np.int64]
     confidence: NDArray[np.float32]
+    track_id: NDArray[np.int64] | None
 
     @property
     def xyxy(self) -> NDArray[np.float32]: ...
@@ -123,7 +124,8 @@ def draw(
     colours = list(map(colour_of, found.class_id.tolist()))
     width = max(1, labeller.text_size // 6) if line_width is None else line_width
     for box, colour in zip(boxes[::-1], colours[::-1], strict=True):  # the best on top
-        pen.rectangle(box, outline=colour, width=width)
+        if width:
+            pen.rectangle(box, outline=colour, width=width)
     if labels:
         for box, colour, text in zip(boxes, colours, _captions(found, scores), strict=True):
             labeller.put(text, colour, box)
@@ -131,9 +133,12 @@ def draw(
 
 
 def _captions(found: Boxes, scores: bool) -> list[str]:
+    tracks = [0] * len(found.class_id) if found.track_id is None else found.track_id.tolist()
     return [
-        " ".join(name.split())[:LONGEST_NAME] + f" {score:.0%}" * scores
-        for name, score in zip(found.names, found.confidence.tolist(), strict=True)
+        " ".join(name.split())[:LONGEST_NAME]
+        + f" #{track}" * bool(track)
+        + f" {score:.0%}" * scores
+        for name, track, score in zip(found.names, tracks, found.confidence.tolist(), strict=True)
     ]
 
 
