@@ -14,6 +14,7 @@ TIME_STEPS = 4096
 NETWORK_BYTES = 16 << 30  # the parameters, and every layer's output for one image
 ONNX_BYTES = 2000 << 20  # of weights; a protobuf message holds 2 GiB
 IMAGE_PIXELS = 80_000_000
+PIPED_IMAGE_BYTES = 1 << 30
 BATCH = 1 << 16
 THREADS = 256
 

@@ -102,7 +102,7 @@ def test_training_goes_on_from_its_weights_and_overwrites_nothing(tmp_path, shap
     data = shutil.copy(shapes, shapes.with_name("numbered.data"))
     data.write_text(f"backup={tmp_path}\nsaveweights=10\n{shapes.read_text()}")
     command = "detector", "train", data, tiny_cfg(tmp_path)
-    printed = run(*command, "-map", "-dont_show").stdout
+    printed = run(*command, "-map", "-dont_show", "-mjpeg_port", 0).stdout
     line = r"^ (\d+): \S+, \S+ avg loss, \S+ rate, \S+ seconds, (\d+) images, \S+ hours left$"
     assert re.findall(line, printed, re.M) == [(str(i), str(4 * i)) for i in range(1, 31)]
     assert "\n mean_average_precision (mAP@0.50) = 0." in printed

@@ -1,7 +1,7 @@
 """`darkpy classify`, and what it shares with `darkpy detect`."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
@@ -9,7 +9,7 @@ import click
 from darkpy.cli import common, sources
 from darkpy.cli.common import printable
 from darkpy.errors import DarkpyError
-from darkpy.model import Model, load
+from darkpy.model import Model, Prediction, load
 
 Report = tuple[dict[str, Any], list[str]]  # an image's JSON fields, and its lines of text
 
@@ -18,12 +18,14 @@ def open_model(
     arguments: tuple[str, ...], named: str | None, options: dict[str, Any]
 ) -> tuple[Model, list[str]]:
     """The model, and the arguments that are not its files."""
-    everything = common.with_model(arguments, named)
-    files = common.sort_files(everything, "sources", "cfg weights names data")
+    lists = list(filter(sources.is_list, arguments))
+    others = common.with_model((text for text in arguments if text not in lists), named)
+    files = common.sort_files(others, "" if lists else "sources", "sources cfg weights names data")
     if files["cfg"] or files["weights"]:
-        common.sort_files(everything, "cfg weights sources")
+        common.sort_files(others, "cfg weights", "sources")
+    given = {*lists, *files["sources"]}
     model = load(files["cfg"], files["weights"], files["names"] or files["data"], **options)
-    return model, files["sources"]
+    return model, [text for text in arguments if text in given]
 
 
 class Printer:
@@ -36,34 +38,35 @@ class Printer:
         self.as_json, self.as_lines = as_json, as_lines
         self.separator, self.failed = "[", False
 
-    def show(self, number: int, name: str, report: Report | DarkpyError) -> None:
-        if isinstance(report, DarkpyError):
-            click.echo(f"Error: {printable(str(report))}", err=True)
-            self.failed = True
-        elif not self.as_json:
+    def show(self, number: int, name: str, report: Report) -> None:
+        if not self.as_json:
             print(printable("\n".join(report[1])), flush=self.as_lines)
-        else:
-            entry = json.dumps({"frame_id": number, "filename": name, **report[0]})
-            print(
-                f"{entry}\n" if self.as_lines else f"{self.separator}\n{entry}",
-                end="",
-                flush=self.as_lines,
-            )
-            self.separator = ","
+            return
+        entry = json.dumps({"frame_id": number, "filename": name, **report[0]})
+        text = f"{entry}\n" if self.as_lines else f"{self.separator}\n{entry}"
+        print(text, end="", flush=self.as_lines)
+        self.separator = ","
 
-    def show_each(
-        self, model: Model, images: list[tuple[int, str]], work: Callable[[int, int], Report]
-    ) -> None:
-        """`work` takes an image's index, and threads."""
+    def fail(self, problem: DarkpyError) -> None:
+        click.echo(f"Error: {printable(str(problem))}", err=True)
+        self.failed = True
 
-        def attempt(image: tuple[int, str], threads: int) -> Report | DarkpyError:
+    def each[Item, Result](
+        self, model: Model, work: Callable[[Item, int], Result], items: list[Item]
+    ) -> Iterator[tuple[Item, Result]]:
+        """As `Model.each`, leaving out the items that fail."""
+
+        def attempt(item: Item, threads: int) -> Result | DarkpyError:
             try:
-                return work(image[0], threads)
+                return work(item, threads)
             except DarkpyError as problem:
                 return problem
 
-        for (index, name), report in zip(images, model.each(attempt, images), strict=True):
-            self.show(index + 1, name, report)
+        for item, result in zip(items, model.each(attempt, items), strict=True):
+            if isinstance(result, DarkpyError):
+                self.fail(result)
+            else:
+                yield item, result
 
     def finish(self) -> None:
         if self.as_json and not self.as_lines:
@@ -91,11 +94,12 @@ def classify(
     images = sources.for_classifying(given)
     model.require_classifier(top)
 
-    def work(index: int, threads: int) -> Report:
-        best = model.classify_one(model.read(images[index]), top, letterbox, threads)
-        fields = {"predictions": [prediction._asdict() for prediction in best]}
-        return fields, [f"{images[index]}:", *(f"  {p.confidence:6.1%}  {p.name}" for p in best)]
+    def work(item: tuple[int, sources.Source], threads: int) -> list[Prediction]:
+        return model.classify_one(model.read(item[1].content), top, letterbox, threads)
 
     printer = Printer(as_json)
-    printer.show_each(model, list(enumerate(images)), work)
+    for (number, image), best in printer.each(model, work, list(enumerate(images, 1))):
+        fields = {"predictions": [prediction._asdict() for prediction in best]}
+        lines = [f"{image.name}:", *(f"  {p.confidence:6.1%}  {p.name}" for p in best)]
+        printer.show(number, image.name, (fields, lines))
     printer.finish()

@@ -64,6 +64,11 @@ def read_lines(path: Path, limit: int, error: type[DarkpyError]) -> list[str]:
             raw = file.read(min(limit, os.fstat(file.fileno()).st_size or limit) + 1)
     except (OSError, ValueError) as problem:
         raise error(f"{path}: {reason(problem)}") from None
+    return split_lines(raw, path, limit, error)
+
+
+def split_lines(raw: bytes, path: PathLike, limit: int, error: type[DarkpyError]) -> list[str]:
+    """Of the bytes that were read from `path`."""
     if len(raw) > limit:
         raise LimitError(
             f"{path}: larger than {describe_bytes(limit)}, the limit for its kind of file"
@@ -136,12 +141,15 @@ class Names:
         return name
 
 
-def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
+def inert(cell: str) -> str:
     """Text that a spreadsheet would take for a formula gets an apostrophe before it."""
+    return re.sub(r"^(?=\s*[=+\-@])", "'", cell)
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
     text = io.StringIO()
     csv.writer(text).writerows(
-        [re.sub(r"^(?=\s*[=+\-@])", "'", cell) if isinstance(cell, str) else cell for cell in row]
-        for row in rows
+        [inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
     )
     with replacing(path) as file:
         file.write(text.getvalue().encode("utf-8-sig"))

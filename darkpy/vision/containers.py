@@ -23,18 +23,21 @@ HTTP_OPTIONS = {"reconnect": "1", "reconnect_delay_max": "4"}
 
 
 @contextlib.contextmanager
-def naming_faults(source: str, doing: str) -> Iterator[None]:
+def naming_faults(source: feeds.Feed, doing: str) -> Iterator[None]:
     try:
         yield
     except (av.FFmpegError, OSError, ValueError) as problem:
-        cause = without_secrets(reason(problem), [source])
+        cause = without_secrets(reason(problem), [str(source)])
         raise ImageError(f"{feeds.name_of(source)}: cannot be {doing}: {cause}") from None
 
 
-def open_container(source: str) -> Any:
+def open_container(source: feeds.Feed) -> Any:
     """It has a video stream that can be decoded."""
     with naming_faults(source, "read"):
-        if (camera := feeds.camera_of(source)) is not None:
+        if not isinstance(source, str):
+            # It may be a playlist, which must reach for neither files nor the network.
+            container = av.open(source, "r", options={"protocol_whitelist": "none"})
+        elif (camera := feeds.camera_of(source)) is not None:
             container = _open_camera(camera)
         elif is_address(source):
             container = _open_address(source)

@@ -1,5 +1,6 @@
 """Name the pictures and videos that darkpy writes, and know them again."""
 
+import contextlib
 import itertools
 import os
 from collections.abc import Iterator
@@ -28,3 +29,14 @@ def numbered(path: Path) -> Iterator[Path]:
     yield path
     for number in itertools.count(2):
         yield path.with_stem(f"{path.stem}{number}")
+
+
+def claim_new(path: Path) -> Path:
+    """`path`, or a numbered name beside it, at which there was nothing to lose."""
+    if path.is_file() and not path.stat().st_size:
+        return path
+    for candidate in numbered(path):
+        with contextlib.suppress(FileExistsError):
+            candidate.touch(exist_ok=False)
+            break
+    return candidate

@@ -1,6 +1,5 @@
 """Write drawn frames as an MP4 file that stays playable if the program is killed."""
 
-import contextlib
 import os
 from fractions import Fraction
 from pathlib import Path
@@ -13,7 +12,7 @@ from darkpy.errors import extra, needing
 from darkpy.formats.files import make_folder
 from darkpy.vision import feeds
 from darkpy.vision.containers import naming_faults
-from darkpy.vision.outputs import MARK, numbered
+from darkpy.vision.outputs import MARK, claim_new
 from darkpy.vision.video import CONVERTERS, Frame, Sound, Video
 
 with needing("video", extra("video")):
@@ -39,17 +38,6 @@ def prepare(picture: Image.Image) -> Any:
     return CONVERTERS.writing.reformat(frame, format=layout, threads=1)
 
 
-def _claim_new(path: Path) -> Path:
-    """`path`, or a numbered name beside it, at which there was nothing to lose."""
-    if path.is_file() and not path.stat().st_size:
-        return path
-    for candidate in numbered(path):
-        with contextlib.suppress(FileExistsError):
-            candidate.touch(exist_ok=False)
-            break
-    return candidate
-
-
 class Recording:
     """Each frame keeps its own time, counted from the first. The source's sound goes with them.
 
@@ -66,7 +54,7 @@ class Recording:
         self._last_sound_dts = -1
         self._sound_kind: tuple[Any, ...] | None = None
         with naming_faults(str(path), "written"):
-            self.path = _claim_new(path) if live else path
+            self.path = claim_new(path) if feeds.is_fleeting(video.source) else path
             self._file = av.open(
                 "file:" + os.path.abspath(self.path), "w", "mp4", container_options=MP4_OPTIONS
             )

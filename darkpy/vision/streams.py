@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from darkpy.errors import ImageError
+from darkpy.vision.feeds import Feed
 from darkpy.vision.video import Frame, Tally, Video
 
 RECONNECTION_PAUSES = 0.5, 1.5, 4.0  # seconds before each attempt
@@ -32,7 +33,7 @@ class Waiting(NamedTuple):
 class Stream:
     """Frames as `Video` gives them. `video` is the first connection, once there is a frame."""
 
-    def __init__(self, source: str, with_sound: bool = False) -> None:
+    def __init__(self, source: Feed, with_sound: bool = False) -> None:
         self.source, self.with_sound, self.tally = source, with_sound, Tally()
         self.video: Video | None = None
         self._waiting: deque[Waiting] = deque()

@@ -75,7 +75,9 @@ class Tally:
 class Video:
     """One reading of a source. A later one that is given the same `tally` goes on from it."""
 
-    def __init__(self, source: str, with_sound: bool = False, tally: Tally | None = None) -> None:
+    def __init__(
+        self, source: feeds.Feed, with_sound: bool = False, tally: Tally | None = None
+    ) -> None:
         self.source, self.name, self.tally = source, feeds.name_of(source), tally or Tally()
         self._container = container = open_container(source)
         self._stream = stream = container.streams.video[0]
@@ -200,8 +202,8 @@ class Video:
         stream, kind = self._stream, self._container.format.name
         if self._last_is_partial and kind not in ("mpegts", "mpeg"):  # which may end anywhere
             return True
-        if kind == "asf" and not feeds.is_live(self.source):  # FFmpeg forgets a cut one's length
-            return _stated_asf_bytes(self.source) > int(self._container.size)
+        if kind == "asf" and not feeds.is_fleeting(self.source):  # a cut one loses its length
+            return _stated_asf_bytes(str(self.source)) > int(self._container.size)
         slack = max(SLACK, 2 / float(self.rate))
         if stream.frames:
             # An edit list may hide frames, so their number alone does not tell. FFmpeg shortens

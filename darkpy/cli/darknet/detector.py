@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from darkpy import zoo
-from darkpy.cli.darknet import flags, showing
+from darkpy.cli.darknet import flags, serving, showing
 from darkpy.cli.darknet.flags import files, fraction, say
 from darkpy.formats.data import DataFile, read_names
 from darkpy.formats.files import replacing
@@ -29,6 +29,7 @@ def detector() -> None:
 @fraction("-hier", 0.5)
 @click.option("-out", help="A .json file for the results, or the picture's name.")
 @click.option("-save_labels", is_flag=True, help="Replace each image's labels, keeping a .bak.")
+@serving.no_window
 @ext_output
 @letter_box
 @flags.shared
@@ -55,6 +56,8 @@ def detect(**options: Any) -> None:
 @click.option("-mAP_epochs", "epochs", type=click.IntRange(1), default=4, show_default=True)
 @fraction("-thresh", 0.25)
 @fraction("-iou_thresh", 0.5)
+@serving.chart_options
+@serving.no_window
 @flags.show_imgs
 @flags.clear
 @flags.shared
@@ -128,8 +131,9 @@ def valid(data: str, out: str, letter_box: bool | None, **model: Any) -> None:
 @click.option("-num_of_clusters", "count", default=5, show_default=True)
 @click.option("-width", type=click.IntRange(1), required=True)
 @click.option("-height", type=click.IntRange(1), required=True)
+@click.option("-show", is_flag=True, help="Draw the boxes' sizes and the anchors in cloud.png.")
 @flags.shared
-def calc_anchors(data: str, count: int, width: int, height: int, **_: Any) -> None:
+def calc_anchors(data: str, count: int, width: int, height: int, show: bool, **_: Any) -> None:
     """Write anchors.txt and counters_per_class.txt."""
     import numpy as np
 
@@ -140,7 +144,8 @@ def calc_anchors(data: str, count: int, width: int, height: int, **_: Any) -> No
     source = DataFile(Path(data))
     network = network_for(source, None)
     (dataset,) = read_datasets(source, network, ["train"])
-    sizes, overlap = fit_anchors(np.concatenate(dataset.truths)[:, 2:4] * (width, height), count)
+    boxes = np.concatenate(dataset.truths)[:, 2:4] * (width, height)
+    sizes, overlap = fit_anchors(boxes, count)
     pair = "{:3.0f},{:3.0f}" if width > 32 else "{:.4f},{:.4f}"
     anchors = ", ".join(pair.format(*size) for size in sizes)
     counts = "counters_per_class = " + ", ".join(map(str, dataset.class_counts(network.classes)))
@@ -151,6 +156,10 @@ def calc_anchors(data: str, count: int, width: int, height: int, **_: Any) -> No
     say(f" read labels from {len(dataset.images)} images \n\n{counts}")
     say(f"\n avg IoU = {100 * overlap:.2f} % ")
     say(f"\nSaving anchors to the file: anchors.txt \nanchors = {anchors}")
+    if show:
+        from darkpy.vision import charts
+
+        say(f"Drawn in {charts.box_sizes(Path('cloud.png'), boxes, np.array(sizes))}", err=True)
 
 
 @detector.command("demo")
@@ -162,6 +171,7 @@ def calc_anchors(data: str, count: int, width: int, height: int, **_: Any) -> No
 @click.option("-prefix", help="Save each drawn frame as PREFIX_00000001.jpg and so on.")
 @click.option("-json_file_output")
 @click.option("-time_limit_sec", default=0.0)
+@serving.demo_options
 @ext_output
 @letter_box
 @flags.shared

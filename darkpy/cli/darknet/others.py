@@ -8,7 +8,7 @@ import click
 import numpy as np
 
 from darkpy import surgery
-from darkpy.cli.darknet import flags, training
+from darkpy.cli.darknet import flags, serving, training
 from darkpy.cli.darknet.flags import files, say
 from darkpy.cli.text import print_generated
 from darkpy.formats.data import DataFile
@@ -67,6 +67,7 @@ def valid(data: str, **options: Any) -> None:
 @classifier.command("train")
 @files("data cfg [weights]")
 @click.option("-topk", is_flag=True, help="Measure accuracy, and keep the best weights.")
+@serving.chart_options
 @flags.show_imgs
 @flags.clear
 @flags.shared

@@ -13,16 +13,19 @@ import numpy as np
 from PIL import Image
 
 from darkpy.cli.common import tidy_on_termination
+from darkpy.cli.darknet import serving
 from darkpy.cli.darknet.flags import for_each_image, say
 from darkpy.errors import DarkpyError
 from darkpy.formats.files import reason, replacing
 from darkpy.formats.inputs import is_input, note_input, require_not_input
 from darkpy.formats.labels import find_label, save_labels
-from darkpy.model import Model, Search
+from darkpy.model import Model
+from darkpy.searching import Search
 from darkpy.vision import drawing
 from darkpy.vision.detections import Detections
 from darkpy.vision.images import read_image
 from darkpy.vision.outputs import numbered
+from darkpy.vision.results import Results
 
 LAYER_TYPES = {"region": 27, "yolo": 28, "gaussian_yolo": 29}  # Darknet's numbers
 PLACE = "\t(left_x: {:4.0f}   top_y: {:4.0f}   width: {:4.0f}   height: {:4.0f})"
@@ -152,21 +155,22 @@ def test(
 
 def demo(
     model: Model, search: Search, source: str, out_filename: str | None, prefix: str | None,
-    json_file_output: str | None, ext_output: bool, time_limit_sec: float,
+    json_file_output: str | None, ext_output: bool, time_limit_sec: float, host: str,
+    mjpeg_port: int | None, json_port: int | None, show: bool,
 ) -> None:  # fmt: skip
-    from darkpy.watching import watch
+    from darkpy.watching import Watch
 
     began = before = time.perf_counter()
     entries: list[str] = []
     note_input(source)
     if json_file_output:
         require_not_input(json_file_output)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(tidy_on_termination())
+    with tidy_on_termination(), Results(model.names) as results:
+        serving.open_ports(results, host, mjpeg_port, json_port, show)
         if json_file_output:
-            stack.callback(lambda: write_json(json_file_output, entries) if entries else None)
-        sightings = watch(model, source, out_filename, search=search)
-        for number, _, found in stack.enter_context(contextlib.closing(sightings)):
+            results.callback(lambda: write_json(json_file_output, entries) if entries else None)
+        sightings = Watch(model, source, search, results, out=out_filename).sightings()
+        for number, _, found in results.enter_context(contextlib.closing(sightings)):
             visible, lines = shown(found), ["Objects:\n"]
             for box in by_box(visible):
                 names = ", ".join(f"{d.name}: {d.confidence:.0%} " for d in box)
@@ -179,6 +183,8 @@ def demo(
                 drawing.save(visible.draw(), Path(f"{prefix}_{number:08d}.jpg"))
             if json_file_output:
                 entries.append(json_entry(number, None, visible))
+            if results.viewer and json_port is not None:
+                results.viewer.results.publish(json_entry(number, None, visible).encode)
             if 0 < time_limit_sec < now - began:
                 break
     say("input video stream closed. ")

@@ -1,12 +1,15 @@
 """Train with Darknet's progress lines and checkpoint names."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
 from darkpy.cli.darknet.flags import say
+from darkpy.cli.darknet.serving import serving_chart
 from darkpy.formats.cfg import read_cfg
 from darkpy.formats.data import DataFile
 from darkpy.training import team, trainer
+from darkpy.training.checkpoints import RunFiles
 from darkpy.training.run import Progress
 from darkpy.training.settings import DarknetConventions
 
@@ -23,7 +26,7 @@ LINES = {
 
 def train(
     kind: str, cfg: str, data: DataFile | str, weights: str | None, clear: bool,
-    conventions: DarknetConventions, **engine: Any,
+    conventions: DarknetConventions, mjpeg_port: int | None = None, host: str = "", **engine: Any,
 ) -> None:  # fmt: skip
     seen: list[Progress] = []  # the first report, and the latest
 
@@ -43,6 +46,10 @@ def train(
 
     long = kind == "detector" and read_cfg(Path(cfg))[0].integer("max_batches", 0) >= 10_000
     conventions = conventions._replace(continues=not clear, keep_every=10_000 if long else 1000)
-    result = trainer.train(cfg, data, weights, report=report, conventions=conventions, **engine)
+    with contextlib.ExitStack() as stack:
+        if mjpeg_port is not None and isinstance(data, DataFile) and team.current().leads:
+            chart = RunFiles(Path(data.backup()), Path(cfg).stem).chart
+            stack.enter_context(serving_chart(chart, host, mjpeg_port))
+        result = trainer.train(cfg, data, weights, report=report, conventions=conventions, **engine)
     if team.current().leads:
         say(f"Saving weights to {result.final}", err=True)
