@@ -1,11 +1,13 @@
 """Models by name: the bundled detector, published models to download, and folders."""
 
+import functools
 import logging
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from darkpy.errors import DarkpyError, DownloadError
+from darkpy.formats.addresses import is_address, public_name
 from darkpy.formats.cfg import suggest
 from darkpy.formats.files import PathLike, identify_impostor, reason
 from darkpy.formats.project import find_project
@@ -142,29 +144,42 @@ def pull(name: str, mirror: str | None = None) -> Path:
     folder, mirror = cache_folder(name), mirror or os.environ.get("DARKPY_MIRROR")
     for file in *PUBLISHED[name], _COCO_NAMES:
         url = f"{mirror.rstrip('/')}/{file.name}" if mirror else file.url
+        place = public_name(url) if is_address(url) else "the mirror"
+        shown = f"{file.name} from {place}" if mirror else url  # a mirror's may hold a secret
         try:
-            pooch.retrieve(url, file.checksum, file.name, folder, downloader=_download)
+            download = functools.partial(_download, shown)
+            pooch.retrieve(url, file.checksum, file.name, folder, downloader=download)
         except OSError as problem:  # which includes all of requests' errors
-            from requests import ConnectionError, Timeout
-
-            offline = isinstance(problem, ConnectionError | Timeout)
-            cause = "no connection; is this machine offline?" if offline else reason(problem)
             raise DownloadError(
-                f"{url}: {cause}\nSet DARKPY_MIRROR to another source, or put the file in {folder}"
+                f"{shown}: {_cause(problem)}\n"
+                f"Set DARKPY_MIRROR to another source, or put the file in {folder}"
             ) from None
         except ValueError:
             raise DownloadError(
-                f"{url}: its checksum is wrong, so it was thrown away; try again or use a mirror"
+                f"{shown}: its checksum is wrong, so it was thrown away; try again or use a mirror"
             ) from None
     return folder
 
 
-def _download(url: str, path: str, _: Any) -> None:
+def _cause(problem: OSError) -> str:
+    """In our own words, since requests' own quote the address."""
+    import requests
+
+    if isinstance(problem, requests.ConnectionError | requests.Timeout):
+        return "no connection; is this machine offline?"
+    if not isinstance(problem, requests.RequestException):
+        return reason(problem)
+    if problem.response is None:
+        return f"cannot be fetched ({type(problem).__name__})"
+    return f"{problem.response.status_code} {problem.response.reason}"
+
+
+def _download(shown: str, url: str, path: str, _: Any) -> None:
     import requests
     from rich import progress
     from rich.console import Console
 
-    log.warning("Downloading %s", url)
+    log.warning("Downloading %s", shown)
     console = Console(stderr=True)
     columns = progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
     bar = progress.Progress(
@@ -176,7 +191,7 @@ def _download(url: str, path: str, _: Any) -> None:
         for chunk in response.iter_content(1 << 16):
             if not file.tell() and identify_impostor(chunk):
                 raise DownloadError(
-                    f"{url}: the server sent a web page or a Git LFS pointer in place of the file; "
-                    "set DARKPY_MIRROR to another source"
+                    f"{shown}: the server sent a web page or a Git LFS pointer in place of the "
+                    "file; set DARKPY_MIRROR to another source"
                 )
             bar.advance(task, file.write(chunk))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
-from scenes import GREEN, run, scene, write_detector, write_video
+from scenes import GREEN, run, scene, serving, write_detector, write_video
 
 import darkpy
 
@@ -157,6 +157,21 @@ def test_public_names(address, shown):
     from darkpy.formats.addresses import public_name
 
     assert public_name(address) == shown
+
+
+def test_a_mirrors_secrets_are_not_shown(monkeypatch, tmp_path):
+    monkeypatch.setattr("darkpy.zoo.cache_folder", tmp_path.joinpath)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving(lambda request, _: request.send_error(404)) as host:
+        for mirror in f"http://me:SECRET@{host}/SECRET", f"htp://{host}/SECRET", "SECRET":
+            result = run("pull", "yolov4-tiny", status=1, env={"DARKPY_MIRROR": mirror})
+            assert "SECRET" not in result.output and "yolov4-tiny" in result.output
+
+
+def test_labels_of_a_picture_named_images_replace_no_other_file():
+    photo("images.png"), Path("labels.txt").write_text("mine")
+    run("detect", "images.png", *MODEL, "--overwrite-labels")
+    assert Path("labels.txt").read_text() == "mine" and Path("images.txt").read_text()[0] == "1"
 
 
 def test_a_file_whose_name_looks_like_an_address_is_read():
