@@ -15,6 +15,7 @@ NETWORK_BYTES = 16 << 30  # the parameters, and every layer's output for one ima
 ONNX_BYTES = 2000 << 20  # of weights; a protobuf message holds 2 GiB
 IMAGE_PIXELS = 80_000_000
 PIPED_IMAGE_BYTES = 1 << 30
+TRACKED_BOXES = 5000  # in one frame; each is compared with every remembered object
 BATCH = 1 << 16
 THREADS = 256
 

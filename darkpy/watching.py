@@ -187,17 +187,11 @@ class Watch:
             yield work
 
     def _draw(self, work: _Work) -> _Work:
-        pixels, found, counts = work.pixels, work.found, work.counts
-
-        @functools.cache
-        def draw() -> Image.Image:
-            picture = self.results.draw(pixels, found)
-            if self._census and counts and (counts.crossings or counts.visits):
-                self._census.draw(picture, counts, self.results.font)
-            return picture
-
-        work.draw = draw
-        work.picture = recording.prepare(draw()) if self.out else None
+        pixels, found, overlay = work.pixels, work.found, None
+        if self._census and work.counts:
+            overlay = functools.partial(self._census.draw, work.counts)
+        work.draw = functools.cache(lambda: self.results.draw(pixels, found, overlay))
+        work.picture = recording.prepare(work.draw()) if self.out else None
         self.results.save_crops(pixels, found, f"{self.stem}_{work.frame.number:06}")
         return work
 

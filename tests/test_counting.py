@@ -105,6 +105,11 @@ def test_wild_boxes_do_not_upset_the_tracker():
         assert len(numbers) == len(set(numbers))
 
 
+def test_too_many_boxes_are_refused():
+    with pytest.raises(darkpy.DarkpyError, match="at most 5,000"):
+        follow([[(500, 500, 0)] * 5001])
+
+
 def passing():
     """A red square goes right along the top, and a green one left along the bottom."""
     steps = [step for step in range(8) for _ in range(3)]

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from darkpy import limits
-from darkpy.cli import piping
 from darkpy.errors import DarkpyError, DataError
 from darkpy.formats.addresses import is_address
 from darkpy.formats.data import locate
@@ -81,7 +80,9 @@ def for_detecting(arguments: list[str], out: Path) -> list[Source]:
 def _expanded(argument: str, otherwise: set[str]) -> list[Source]:
     """A missing file stays in the list, to be named when its turn comes."""
     if argument == STDIN:
-        kind, content = piping.read_stdin()
+        from darkpy.cli.piping import read_stdin
+
+        kind, content = read_stdin()
         if kind != "list":
             return [Source(content)]
         assert isinstance(content, bytes)

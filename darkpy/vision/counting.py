@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from PIL import Image, ImageDraw
+from PIL import ImageDraw
 
-from darkpy.formats.files import PathLike
 from darkpy.vision.drawing import Labeller
 from darkpy.vision.places import Counting, Line, Point, Zone
 
@@ -91,9 +90,9 @@ class Census:
                     totals[event] = Counter()
                 totals[event][self.names[track.class_id]] += times
 
-    def draw(self, picture: Image.Image, counts: Counts, font: PathLike | None) -> None:
+    def draw(self, counts: Counts, labeller: Labeller) -> None:
         """Each line and zone, with its totals."""
-        pen, labeller = ImageDraw.Draw(picture), Labeller(picture, font)
+        pen = ImageDraw.Draw(labeller.picture)
         outlines = [*map(list, self.lines), *([*z.corners, z.corners[0]] for z in self.zones)]
         texts = [
             *(", ".join(f"{n.total()} {way}" for way, n in c.items()) for c in counts.crossings),

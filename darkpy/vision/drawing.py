@@ -3,6 +3,7 @@
 import colorsys
 import functools
 import importlib.util
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -62,13 +63,13 @@ def _font(path: str | None, size: int, thread: int) -> ImageFont.FreeTypeFont:
         raise DarkpyError(f"{path}: not a font; give a .ttf or .otf file") from None
 
 
-@functools.lru_cache(maxsize=1024)
-def _tag(text: str, colour: Colour, font_path: str | None, size: int) -> Image.Image:
-    font, margin = _font(font_path, size, threading.get_ident()), max(1, size // 7)
-    extent = round(font.getlength(text)) + 2 * margin, sum(font.getmetrics())
-    tag = Image.new("RGB", extent, colour)
-    ImageDraw.Draw(tag).text((margin, 0), text, "black" if sum(colour) > 300 else "white", font)
-    return tag
+@functools.lru_cache(maxsize=4096)
+def _word(text: str, font_path: str | None, size: int) -> Image.Image:
+    """As a mask. A video's names, numbers and scores recur far more often than whole labels."""
+    font = _font(font_path, size, threading.get_ident())
+    mask = Image.new("L", (round(font.getlength(text)), sum(font.getmetrics())))
+    ImageDraw.Draw(mask).text((0, 0), text, 255, font)
+    return mask
 
 
 class Labeller:
@@ -81,12 +82,19 @@ class Labeller:
 
     def put(self, text: str, colour: Colour, box: Sequence[int]) -> None:
         """The label is left out if every place that touches its box is taken."""
-        tag = _tag(text, colour, self.font, self.text_size)
-        for x, y in self._places(box, *tag.size):
-            area = self._covered[y : y + tag.height, x : x + tag.width]
+        pieces = re.split(r"(?= #\d+(?: |$)| \d+%$)", text)
+        words = [_word(piece, self.font, self.text_size) for piece in pieces]
+        margin = max(1, self.text_size // 7)
+        width, height = sum(word.width for word in words) + 2 * margin, words[0].height
+        for x, y in self._places(box, width, height):
+            area = self._covered[y : y + height, x : x + width]
             if not area.any():
                 area[:] = True
-                self.picture.paste(tag, (x, y))
+                self.picture.paste(colour, (x, y, x + width, y + height))
+                for word in words:
+                    ink = (0, 0, 0) if sum(colour) > 300 else (255, 255, 255)
+                    self.picture.paste(ink, (x + margin, y), word)
+                    x += word.width
                 return
 
     def _places(self, box: Sequence[int], width: int, height: int) -> Iterator[tuple[int, int]]:
@@ -116,8 +124,12 @@ def draw(
     colour_of: Callable[[int], Colour] = class_colour,
     labels: bool = True,
     line_width: int | None = None,
+    overlay: Callable[[Labeller], None] | None = None,
 ) -> Image.Image:
-    """Labels grow with the picture, and so do lines unless `line_width` is given."""
+    """Labels grow with the picture, and so do lines unless `line_width` is given.
+
+    `overlay` draws over the boxes, and has the first choice of places for its labels.
+    """
     picture = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels.repeat(3, axis=2))
     pen, labeller = ImageDraw.Draw(picture), Labeller(picture, font)
     boxes = whole_pixels(found.xyxy, (picture.width - 1, picture.height - 1))
@@ -126,6 +138,8 @@ def draw(
     for box, colour in zip(boxes[::-1], colours[::-1], strict=True):  # the best on top
         if width:
             pen.rectangle(box, outline=colour, width=width)
+    if overlay:
+        overlay(labeller)
     if labels:
         for box, colour, text in zip(boxes, colours, _captions(found, scores), strict=True):
             labeller.put(text, colour, box)

@@ -1,7 +1,7 @@
 """What is made of detections besides printing them, for images and videos alike."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -64,9 +64,20 @@ class Results(contextlib.ExitStack):
         hidden = everything[np.isin(everything.class_id, self.blurred_classes)]
         return regions.blurred(pixels, hidden.pixel_boxes) if len(hidden) else pixels
 
-    def draw(self, pixels: Pixels, found: Detections) -> Image.Image:
+    def draw(
+        self,
+        pixels: Pixels,
+        found: Detections,
+        overlay: Callable[[drawing.Labeller], None] | None = None,
+    ) -> Image.Image:
         return drawing.draw(
-            pixels, found, self.font, self.scores, labels=self.labels, line_width=self.line_width
+            pixels,
+            found,
+            self.font,
+            self.scores,
+            labels=self.labels,
+            line_width=self.line_width,
+            overlay=overlay,
         )
 
     def show(self, pixels: Pixels, found: Detections) -> None:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from darkpy.errors import extra, needing
+from darkpy import limits
+from darkpy.errors import LimitError, extra, needing
 from darkpy.vision.boxes import to_corners
 from darkpy.vision.detections import Detections
 
@@ -50,6 +51,11 @@ class Tracker:
 
     def update(self, found: Detections) -> Detections:
         """Takes one box for each object. Returns those that have a number, with their names."""
+        if len(found) > limits.TRACKED_BOXES:
+            raise LimitError(
+                f"a frame has {len(found):,} boxes, and at most {limits.TRACKED_BOXES:,} can be "
+                "tracked; raise the threshold"
+            )
         self._frame += 1
         boxes = np.nan_to_num(found.relative).astype(float) * (found.image_size * 2)
         sizes = boxes[:, 2:].clip(1, None) * ENLARGEMENT
