@@ -7,6 +7,7 @@ from darkpy.errors import DarkpyError
 
 if TYPE_CHECKING:
     from darkpy.export.model import export_onnx
+    from darkpy.export.pytorch import to_torch
     from darkpy.model import Model, Prediction, load
     from darkpy.projects.create import init
     from darkpy.training.evaluation import evaluate
@@ -26,6 +27,7 @@ __all__ = [
     "generate",
     "init",
     "load",
+    "to_torch",
     "train",
     "watch",
 ]
@@ -40,6 +42,7 @@ _HOMES = {
     "generate": "training.text",
     "init": "projects.create",
     "load": "model",
+    "to_torch": "export.pytorch",
     "train": "training.trainer",
     "watch": "watching",
 }

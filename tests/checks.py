@@ -4,9 +4,8 @@ import numpy as np
 import reference
 from helpers import copied, network_from, random_arrays, relative_error
 
+from darkpy import backends
 from darkpy.backends import Conditions, Optimiser
-from darkpy.backends.cpu.inference import Inference
-from darkpy.backends.cpu.training import Training
 
 
 def conv(filters, size=3, more="", activation="leaky"):
@@ -17,18 +16,24 @@ def net(width, height, channels=3):
     return f"[net] width={width} height={height} channels={channels} "
 
 
-def trainer(network, arrays, batch, threads=2):
-    engine = Training(network.graph, copied(arrays), network.rates, Optimiser(batch, 0, 0), threads)
+def exact_backend(device="cpu", threads=2):
+    return backends.open(device, precision="float32", threads=threads)
+
+
+def trainer(network, arrays, batch, threads=2, device="cpu"):
+    backend, optimiser = exact_backend(device, threads), Optimiser(batch, momentum=0, decay=0)
+    engine = backend.training(network.graph, copied(arrays), network.rates, optimiser)
     engine.resize(network.graph, batch, network.time_steps)
     return engine
 
 
-def check(text, batch=2, threads=2):
-    """Returns the labels of the steps that ran."""
+def check(text, batch=2, threads=2, device="cpu"):
+    """For the CPU engine, returns the labels of the steps that ran."""
     rng, network = np.random.default_rng(0), network_from(text)
     graph, arrays = network.graph, random_arrays(network, rng)
     x = rng.uniform(-1, 1, (batch, *graph.input.shape)).astype(np.float32)
-    inference, steps = Inference(graph, copied(arrays), threads), network.time_steps
+    inference = exact_backend(device, threads).inference(graph, copied(arrays))
+    steps = network.time_steps
     assert (
         relative_error(
             inference.forward(x, steps)[0], reference.forward(graph, arrays, x, False, steps)[0]
@@ -36,7 +41,7 @@ def check(text, batch=2, threads=2):
         < 1e-4
     )
 
-    engine = trainer(network, arrays, batch, threads)
+    engine = trainer(network, arrays, batch, threads, device)
     (expected,) = reference.forward(graph, arrays, x, True, steps)
     upstream = rng.standard_normal(expected.shape)
     for _ in range(2):  # gradients add up, and nothing stale survives a pass
@@ -57,6 +62,8 @@ def check(text, batch=2, threads=2):
         slope = ((ahead - behind) * upstream).sum() / 2e-8
         tolerance = 1e-3 * np.linalg.norm(gradients[parameter]) + 1e-5 * largest + 1e-6
         assert abs((gradients[parameter] * direction).sum() - slope) < tolerance, parameter
+    if device != "cpu":
+        return set()
     return {
         step.label
         for step in engine.program.steps + inference.plan(batch, threads, steps).program.steps

@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from helpers import SHARED
+from helpers import SHARED, torch_device
 from hypothesis import HealthCheck, settings
 
 from darkpy.jit import target
@@ -22,6 +22,12 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("needs the published models in ../shared")
     return SHARED
+
+
+@pytest.fixture(params=["cpu", "torch"])
+def device(request):
+    """Each backend in turn."""
+    return "cpu" if request.param == "cpu" else torch_device()
 
 
 @pytest.fixture

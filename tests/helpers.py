@@ -1,9 +1,11 @@
+import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from darkpy.layers.network import Network
 from darkpy.layers.storage import initial_arrays
@@ -12,6 +14,13 @@ ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 AWKWARD = ROOT / "tests/data/awkward"
 DARKPY = [sys.executable, "-m", "darkpy"]
+
+
+def torch_device():
+    """Where the PyTorch backend is tested. Naming a device forbids those tests to skip."""
+    if "DARKPY_TEST_DEVICE" not in os.environ:
+        pytest.importorskip("torch", reason="needs the torch extra")
+    return os.environ.get("DARKPY_TEST_DEVICE", "torch:cpu")
 
 
 def write_cfg(path, text):

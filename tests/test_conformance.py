@@ -4,11 +4,11 @@ import json
 
 import numpy as np
 import pytest
+from checks import exact_backend
 from helpers import ROOT
 
 import darkpy
 from darkpy.backends import Conditions
-from darkpy.backends.cpu.training import Training
 from darkpy.layers.heads.base import Candidates
 from darkpy.layers.network import Network
 from darkpy.layers.storage import load_arrays
@@ -50,11 +50,15 @@ def truths_for(network, truth):
 
 
 @cases("forward")
-def test_forward(case):
+def test_forward(case, device):
     folder, network, recorded = open_case(case)
     weights = folder / "net.weights"
     model = darkpy.load(
-        network.path, weights if weights.exists() else None, lineage=network.lineage
+        network.path,
+        weights if weights.exists() else None,
+        lineage=network.lineage,
+        device=device,
+        precision="float32",
     )
     assert_close(model.forward(recorded["input"])[0], recorded["output"], case)
 
@@ -100,11 +104,13 @@ def test_loss(case, checked):
 
 
 @cases("step")
-def test_step(case):
+def test_step(case, device):
     folder, network, recorded = open_case(case)
     settings, schedule = read_settings(network), Schedule(network.options)
     initial = load_arrays(network, folder / "net.weights")
-    engine = Training(network.graph, dict(initial), network.rates, settings.optimiser, 2)
+    engine = exact_backend(device).training(
+        network.graph, dict(initial), network.rates, settings.optimiser
+    )
     engine.resize(network.graph, settings.mini_batch)
     for iteration, (images, truth) in enumerate(
         zip(recorded["input"], recorded["truth"], strict=True), 1

@@ -28,10 +28,11 @@ def files_of(shared, name):
 
 @pytest.mark.parametrize("fit", ["stretch", "letterbox"])
 @pytest.mark.parametrize("name", DETECTORS)
-def test_detect_gives_darknets_boxes(shared, name, fit):
+def test_detect_gives_darknets_boxes(shared, name, fit, device):
     expected = json.loads((shared / "models" / name / "expected.json").read_text())[fit]
     images = [shared / "data/images" / image for image in expected]
-    result = run_cli("detect", *images, *files_of(shared, name), f"--{fit}", "--json", check=True)
+    options = f"--{fit}", "--json", "--device", device, *["--precision=float32"] * (device != "cpu")
+    result = run_cli("detect", *images, *files_of(shared, name), *options, check=True)
     for frame, wanted in zip(json.loads(result.stdout), expected.values(), strict=True):
         wanted = sorted(wanted, key=lambda found: -found["confidence"])
         for ours, theirs in zip(frame["objects"], wanted, strict=True):

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import TensorProto
 
 from darkpy.export.tensor import Tensor
-from darkpy.graph import ops
+from darkpy.graph import geometry, ops
 from darkpy.graph.graph import Node
 from darkpy.graph.ops import Array, Arrays, Shape
 from darkpy.layers.heads.base import sigmoid
@@ -131,10 +131,8 @@ def convolution(
     window: dict[str, Any] = {"kernel_shape": size, "strides": op.stride}
     if op.transposed:
         return inputs[0].call("ConvTranspose", weights, pads=op.padding * 2, **window)
-    side = op.pool.size[0] if op.pool else 1
-    unpooled = Shape(shape.channels, side * shape.height, side * shape.width)
-    reach = [(extent - 1) * op.dilation + 1 for extent in size]
-    pads = padding(reach, op.stride, op.padding, source, unpooled)
+    unpooled = geometry.before_pool(op, shape)
+    pads = geometry.padding(op, source, unpooled)
     window |= {"pads": pads, "dilations": [op.dilation] * 2, "group": op.groups}
     bias = [arrays[op.bias]] if op.bias else []
     y = activate(inputs[0].call("Conv", weights, *bias, **window), op.activation)
@@ -143,18 +141,12 @@ def convolution(
     return pool(y, op.pool, unpooled, shape) if op.pool else y
 
 
-def padding(size: Any, stride: Any, before: ops.Pair, source: Shape, shape: Shape) -> list[int]:
-    """[top, left, bottom, right]."""
-    axes = zip(size, stride, before, source[1:], shape[1:], strict=True)
-    return [*before, *(max(0, (out - 1) * step + k - at - side) for k, step, at, side, out in axes)]
-
-
 def pool(x: Tensor, op: ops.MaxPool | ops.SumPool, source: Shape, shape: Shape) -> Any:
     if isinstance(op, ops.SumPool):
         window = {} if shape[1:] == (1, 1) else {"kernel_shape": op.size, "strides": op.size}
         means = x.call("AveragePool" if window else "GlobalAveragePool", **window)
         return times(means, round(op.scale * op.size[0] * op.size[1], 12))
-    pads = padding(op.size, op.stride, op.padding, source, shape)
+    pads = list(geometry.padding(op, source, shape))
     if any(pad >= side for pad, side in zip(pads, op.size * 2, strict=True)):  # runtimes refuse
         x = x.call("Pad", [0, 0, *pads[:2], 0, 0, *pads[2:]], np.finfo(np.float32).min)
         pads = [0] * 4

@@ -77,19 +77,32 @@ def _simplified(graph: Graph, is_fixed: Callable[[Node], bool]) -> Graph:
     def idle(node: Node) -> bool:
         if is_fixed(node):
             return isinstance(node.op, ops.Dropout | ops.Detach)
-        # Ones are there only for batch norm to be folded into.
-        return [parameter.role for parameter in node.parameters] == ["ones"]
+        return _only_ones(node)
 
+    return _fuse(_bypassed(prune(graph), idle), merge)
+
+
+def without_ones(graph: Graph) -> Graph:
+    """For a graph whose batch norm will not be folded."""
+    return _bypassed(graph, _only_ones)
+
+
+def _only_ones(node: Node) -> bool:
+    """Such a convolution is there only for batch norm to be folded into."""
+    return [parameter.role for parameter in node.parameters] == ["ones"]
+
+
+def _bypassed(graph: Graph, idle: Callable[[Node], bool]) -> Graph:
+    """Whatever read an `idle` node's output reads its input instead."""
     source: dict[Value, Value] = {}
     nodes = []
-    for node in prune(graph).nodes:
+    for node in graph.nodes:
         inputs = tuple(source.get(value, value) for value in node.inputs)
         if idle(node):
             source[node.output] = inputs[0]
         else:
             nodes.append(node._replace(inputs=inputs))
-    outputs = [source.get(value, value) for value in graph.outputs]
-    return _fuse(Graph(graph.input, nodes, outputs), merge)
+    return Graph(graph.input, nodes, [source.get(value, value) for value in graph.outputs])
 
 
 def fold_batch_norm(nodes: list[Node], arrays: Arrays) -> None:
