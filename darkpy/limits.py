@@ -10,6 +10,7 @@ LAYERS = 4096
 WINDOW_SIDE = 255  # of a kernel or pooling window; also bounds stride, padding and dilation
 RESIZED_SIDE = 1 << 15  # of a [resize] layer's output
 MIXED_CHANNELS = 1 << 13  # under a [normalization] across channels
+TABLE_ENTRIES = 1 << 23  # that the layers of one network list for their windows or groups
 TIME_STEPS = 4096
 NETWORK_BYTES = 16 << 30  # the parameters, and every layer's output for one image
 ONNX_BYTES = 2000 << 20  # of weights; a protobuf message holds 2 GiB

@@ -113,6 +113,29 @@ def test_heads_decode_and_suppress_as_detect_does(tmp_path, name):
     assert session_for(files, tmp_path, "nms", thresh=1).run(None, feed)[0].shape == (0, 7)
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_diou_suppression_does_not_take_a_turn_for_each_box(tmp_path, tied):
+    head = conv(16, 3, "", "linear") + "[yolo] nms_kind=greedynms classes=3 num=2 anchors=3,4,7,5"
+    files = files_for(tmp_path, net(48, 40) + head)
+    pixels = np.random.default_rng(1).integers(256, size=(2, 40, 48, 3), dtype=np.uint8) * (
+        not tied
+    )
+    model = darkpy.load(*files, precision="float32")
+    session_for(files, tmp_path, "nms", thresh=0.1)
+    onnxruntime = pytest.importorskip("onnxruntime")
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    session = onnxruntime.InferenceSession(tmp_path / "n.onnx", options)
+    (kept,) = session.run(None, {"images": pixels.transpose(0, 3, 1, 2) / np.float32(255)})
+    for index, image in enumerate(pixels):
+        ours, theirs = rows_of(model.detect(image, 0.1)), kept[kept[:, 0] == index, 1:]
+        assert ours.shape == theirs.shape
+        np.testing.assert_allclose(np.sort(theirs, axis=0), np.sort(ours, axis=0), atol=1e-3)
+    with open(session.end_profiling()) as profile:
+        nodes_run = sum(event["cat"] == "Node" for event in json.load(profile))
+    assert nodes_run < len(kept)
+
+
 def test_the_command_writes_names_and_preprocessing(tmp_path):
     (tmp_path / "n.names").write_text('a "b"\né\n', "utf-8")
     files = AWKWARD / "cfg/clean.cfg", AWKWARD / "weights/clean.weights", tmp_path / "n.names"

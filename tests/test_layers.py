@@ -52,6 +52,7 @@ LAYERS = {
     "one maximum": "[max] maxpool_depth=1",
     "spp": "[spp] levels=4 [route] layers=0 [spp] pool=avg [route] layers=1,-1",
     "resize": "[resize] width=17 height=5 [resize] from=0 align_corners=0 [resize] scale=.5",
+    "resize one pixel": "[avgpool] [resize] width=8 height=8 align_corners=0",
     "sam": conv(36, activation="logistic") + "[sam] from=0 [shortcut] from=0",
     "fused average": conv(20, activation="mish") + "[local_avg] size=2 stride=2",
     "weights per channel": WEIGHTED + "per_channel weights_normalization=relu",
@@ -201,6 +202,32 @@ def test_costs(keys, cost, delta):
     loss = network_from(f"[net] inputs=2 [cost] {keys}").loss
     assert loss.loss(found, output, np.float32([[1, 0]])) == pytest.approx(cost)
     np.testing.assert_allclose(found.ravel(), delta, atol=1e-6)
+
+
+@pytest.mark.parametrize("cost", ["l1", "smooth", "wgan"])
+def test_only_cross_entropy_skips_the_softmaxs_derivative(cost):
+    check(net(3, 2) + conv(4) + f"[softmax] noloss=1 [cost] type={cost}")
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "[local_avgpool] size=3",
+        "[maxpool] stride=2 antialiasing=1",
+        "[conv] size=3 pad=1 pad_mode=reflect",
+        "[local]",
+        "[spp]",
+        "[lrn] region=within",
+        "[softmax] groups=1000000000",
+        "[route] layers=0 [softmax] [batchnorm]",
+    ],
+)
+@pytest.mark.parametrize(
+    "start", [net(2_000_000_000, 1, 1) + "[empty]", net(2000, 9, 1) + "[upsample] stride=100 " * 3]
+)
+def test_an_enormous_map_is_refused_before_its_windows_are_listed(start, layer):
+    with pytest.raises(darkpy.DarkpyError, match=r"net.cfg:\d+: .* check width, height"):
+        network_from(f"{start} {layer}")
 
 
 def test_training_keys():

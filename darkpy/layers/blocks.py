@@ -42,6 +42,7 @@ class Block(NamedTuple):
 
 def by_ones(net: Builder, x: Value, bias: Parameter | None) -> Value:
     """A convolution that changes nothing, to hold a bias or have batch norm folded into it."""
+    net.count_table(x.shape.channels)
     ones = net.constant("ones", np.ones((x.shape.channels, 1, 1, 1)))
     return net.emit(ops.Convolution(ones, bias, groups=x.shape.channels), x)
 

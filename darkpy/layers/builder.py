@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from darkpy import limits
+from darkpy.errors import LimitError
 from darkpy.formats.cfg import Section
 from darkpy.formats.tree import Tree
 from darkpy.graph import ops
@@ -54,6 +56,7 @@ class Builder:
         self.crop: Crop | None = None
         self.unequal_routes: dict[int, str] = {}  # those that gave a flat vector, and from what
         self.untrainable: list[Exception] = []  # faults that matter only to training
+        self._table_entries = 0
 
     @property
     def index(self) -> int:
@@ -100,6 +103,16 @@ class Builder:
         """The output has the first input's shape unless told otherwise."""
         self.nodes.append(Node(op, inputs, Value(shape or inputs[0].shape, dtype), self.index))
         return self.nodes[-1].output
+
+    def count_table(self, entries: int) -> None:
+        """Call it before listing anything for each row, column or channel, which takes long."""
+        self._table_entries += entries
+        if self._table_entries > limits.TABLE_ENTRIES:
+            raise LimitError(
+                f"the layers so far have {self._table_entries:,} positions in their windows or "
+                f"groups, and the limit is {limits.TABLE_ENTRIES:,}; "
+                "check width, height and filters"
+            )
 
     def flatten(self, x: Value) -> Value:
         flat = Shape(x.shape.size)

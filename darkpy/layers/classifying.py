@@ -1,11 +1,14 @@
 """Layers that usually end a classifier: [dropout], [softmax], [logistic], [cost], [contrastive]."""
 
+from dataclasses import replace
+
 from darkpy.formats.cfg import Section
 from darkpy.formats.tree import read_tree
 from darkpy.graph import ops
 from darkpy.graph.graph import Value
 from darkpy.layers.builder import Builder
 from darkpy.layers.heads import targets
+from darkpy.layers.heads.base import Loss
 
 
 def dropout(section: Section, net: Builder) -> Value:
@@ -30,6 +33,7 @@ def softmax(section: Section, net: Builder) -> tuple[Value, targets.CrossEntropy
     if count % groups:
         raise section.error("groups", f"must divide the {count} inputs")
     net.tree = read_tree(section, count)
+    net.count_table(groups)
     edges = net.tree.edges.tolist() if net.tree else range(0, count + 1, count // groups)
     y = net.emit(ops.Softmax(tuple(edges), temperature), x)
     return y, None if section.flag("noloss") else targets.CrossEntropy(masked=bool(net.tree))
@@ -54,6 +58,16 @@ def cost(section: Section, net: Builder) -> tuple[Value, targets.SquaredError]:
     background = section.number("noobj", 1) if kind == "seg" else 1.0
     masked = kind == "masked" or bool(net.tree)
     return net.previous(section), loss(section.number("scale", 1), masked, background, **settings)
+
+
+def before_loss(op: ops.Operation, loss: Loss) -> ops.Operation:
+    """Truth minus output is cross-entropy's gradient from before a softmax, which is then skipped.
+
+    Any other loss needs the softmax's own derivative.
+    """
+    if isinstance(op, ops.Softmax) and type(loss) in (targets.SquaredError, targets.CrossEntropy):
+        return replace(op, feeds_loss=True)
+    return op
 
 
 def contrastive(section: Section, net: Builder) -> Value:

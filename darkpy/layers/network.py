@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -189,7 +188,10 @@ class Network:
         if kind not in LAYERS:
             raise section.error(None, f"unknown section; {suggest(kind, LAYERS)}")
         first = len(net.stored)
-        built = LAYERS[kind](section, net)
+        try:
+            built = LAYERS[kind](section, net)
+        except LimitError as problem:
+            raise LimitError(f"{section.where()}: [{section.name}] {problem}") from None
         output, head = (built, None) if isinstance(built, Value) else built
         if section.flag("onlyforward"):
             output = net.emit(ops.Detach(), output)
@@ -229,8 +231,8 @@ class Network:
         self.graph = Graph(net.input, net.nodes, outputs)
         self.loss = last.head if isinstance(last.head, Loss) and not detectors else None
         for index, node in enumerate(net.nodes):
-            if self.loss and node.output is last.output and isinstance(node.op, ops.Softmax):
-                net.nodes[index] = node._replace(op=replace(node.op, feeds_loss=True))
+            if self.loss and node.output is last.output:
+                net.nodes[index] = node._replace(op=classifying.before_loss(node.op, self.loss))
         for layer in self.layers:
             if isinstance(layer.head, Loss) and (detectors or layer.output is not last.output):
                 self.untrainable.append(

@@ -25,6 +25,7 @@ def normalization(section: Section, net: Builder) -> Value:
     region = section.choice("region", "darknet", ("darknet", "across", "within"))
     squares, before, after = net.emit(ops.Multiply(), x, x), (size - 1) // 2, size // 2
     if region == "within":
+        net.count_table(size * (x.shape.height + x.shape.width))
         axes = (Window(side, size, 1, before, after).means(True) for side in x.shape[1:])
         sums = net.resample(squares, *axes)
     else:

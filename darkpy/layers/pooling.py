@@ -45,6 +45,7 @@ def _means(net: Builder, x: Value, y: Window, across: Window, count_padding: boo
     if _tiles(y) and _tiles(across):
         op = ops.SumPool((y.size, across.size), 1 / (y.size * across.size))
         return net.emit(op, x, shape=Shape(x.shape.channels, y.outputs, across.outputs))
+    net.count_table(y.entries + across.entries)
     return net.resample(x, y.means(count_padding), across.means(count_padding))
 
 
@@ -128,6 +129,7 @@ def spp(section: Section, net: Builder) -> Value:
     levels = []
     for level in range(section.integer("levels", 3, 1, 8)):
         count = 2**level
+        net.count_table(x.shape.height + x.shape.width + 4 * count)
         bins = [
             [range(i * n // count, -(-(i + 1) * n // count)) for i in range(count)]
             for n in x.shape[1:]

@@ -37,6 +37,7 @@ def resize(section: Section, net: Builder) -> Value:
     if max(sides) > RESIZED_SIDE:
         raise section.error(None, f"a side may be at most {RESIZED_SIDE}, not {max(sides)}")
     aligned = section.flag("align_corners", True)
+    net.count_table(2 * sum(sides))
     return net.resample(
         x, *(_bilinear(*pair, aligned) for pair in zip(x.shape[1:], sides, strict=True))
     )
@@ -50,7 +51,7 @@ def _bilinear(inputs: int, outputs: int, aligned: bool) -> ops.Taps:
             if aligned
             else (i + 0.5) * inputs / outputs - 0.5
         )
-        low, share = divmod(min(max(at, 0), inputs - 1), 1)
+        low, share = divmod(float(min(max(at, 0), inputs - 1)), 1)
         taps.append(((int(low), 1 - share), (int(low) + 1, share))[: 2 if share else 1])
     return tuple(taps)
 

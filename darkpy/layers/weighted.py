@@ -51,6 +51,7 @@ def _padded(
     axes = []
     for w in windows:
         end = max((w.outputs - 1) * w.stride + (w.size - 1) * w.dilation + 1 - w.before, w.inputs)
+        net.count_table(w.before + end)
         positions, last = list(range(-w.before, end)), w.inputs - 1
         if mode == "reflect":
             positions = [last - abs(last - i % max(2 * last, 1)) for i in positions]
@@ -115,6 +116,7 @@ def local(section: Section, net: Builder) -> Value:
     biases = net.learned("biases", shape)
     weights = net.parameter("weights", positions * filters, depth, 1, 1)
     net.stored.append(Stored(weights, 0, math.sqrt(2 / depth)))
+    net.count_table(sum(window.entries for window in windows))
     axes = (picks([i for cells in w.cells() for i in cells], w.inputs) for w in windows)
     view = x.shape.channels, shape.height, size, shape.width, size
     patches = net.permute(net.resample(x, *axes), view, (1, 3, 0, 2, 4), positions * depth)

@@ -29,6 +29,11 @@ class Window(NamedTuple):
         starts_inside = count * self.stride < self.before + self.inputs
         return count + (self.ceil and room % self.stride > 0 and starts_inside)
 
+    @property
+    def entries(self) -> int:
+        """In a table of all its cells."""
+        return self.outputs * self.size
+
     def cells(self) -> list[range]:
         """Each output's positions, including those in the padding."""
         starts = (i * self.stride - self.before for i in range(self.outputs))
@@ -76,7 +81,9 @@ def blur(section: Section, net: Builder, x: Value, windows: list[Window]) -> Val
     weights, axes = BLURS.get(kind, BLURS[1]), []
     for inputs, window in zip(x.shape[1:], windows, strict=True):
         padding = len(weights) % 2
-        cells = Window(inputs, len(weights), window.stride, padding, padding).cells()
+        blurring = Window(inputs, len(weights), window.stride, padding, padding)
+        net.count_table(blurring.entries)
+        cells = blurring.cells()
         if not cells:
             raise section.error("antialiasing", f"the {x.shape} map is too small to blur")
         pairs = (zip(positions, weights, strict=True) for positions in cells)
