@@ -1,12 +1,14 @@
 """What can be known without a card: where tensors are, and what a recorded pass does."""
 
 import contextlib
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 from checks import exact_backend
-from helpers import network_from, random_arrays, relative_error, torch_device
+from click.testing import CliRunner
+from helpers import AWKWARD, network_from, random_arrays, relative_error, torch_device
 from test_torch import (
     NETWORKS,
     RUNS,
@@ -19,6 +21,8 @@ from test_torch import (
 import darkpy
 from darkpy import backends
 from darkpy.backends import Conditions
+from darkpy.cli.darknet import detector
+from darkpy.compat import darknet, dnn
 
 torch_device()
 import torch  # noqa: E402
@@ -158,3 +162,50 @@ def test_one_process_says_that_it_takes_one_card(four_cards, caplog):
     assert "mpiexec -n 2" in caplog.text
     with pytest.raises(darkpy.DarkpyError, match="no card 4; the cards are 0 to 3"):
         backends.open("cuda:4")
+
+
+CFG, WEIGHTS = str(AWKWARD / "cfg/clean.cfg"), str(AWKWARD / "weights/clean.weights")
+
+
+@pytest.mark.parametrize(
+    ("flags", "device"),
+    [
+        ("", "auto"),
+        ("-i 2", "cuda:2"),
+        ("-gpus 1,3 -i 0", "cuda:1,3"),
+        ("-i -1", "cpu"),
+        ("-i 1 -nogpu", "cpu"),
+        ("-i 7", "cpu"),
+        ("--device mps -i 1", "mps"),
+    ],
+)
+def test_darknets_flags_choose_the_card(four_cards, monkeypatch, caplog, flags, device):
+    monkeypatch.setattr(detector, "load", mock.Mock(side_effect=SystemExit))
+    CliRunner().invoke(detector.detect, [CFG, WEIGHTS, "photo.jpg", *flags.split()])
+    assert detector.load.call_args.kwargs["device"] == device
+    assert ("-i 7: running on the CPU, because there is no card" in caplog.text) == ("7" in flags)
+
+
+def test_the_drop_ins_choose_the_card(four_cards, monkeypatch):
+    def place(model):
+        return model.backend.options.device, model.backend.options.precision
+
+    net = dnn.readNetFromDarknet(*(Path(path).read_bytes() for path in (CFG, WEIGHTS)))
+    for target, expected in [
+        (dnn.DNN_TARGET_CUDA, ("cuda", "float32")),
+        (dnn.DNN_TARGET_CUDA_FP16, ("cuda", "auto")),
+        (dnn.DNN_TARGET_CPU, ("auto", "auto")),
+    ]:
+        net.setPreferableTarget(target)
+        assert place(net.model) == expected
+    monkeypatch.setitem(darknet._engine, "device", "auto")
+    darknet.set_gpu(3)
+    assert place(darknet.load_net(CFG, WEIGHTS, precision="float32").model) == ("cuda:3", "float32")
+
+
+def test_without_a_card_opencvs_target_stays_on_the_cpu(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    net = dnn.readNet(CFG, WEIGHTS)
+    model = net.model
+    net.setPreferableTarget(dnn.DNN_TARGET_CUDA)
+    assert net.model is model and "finds no CUDA card" in caplog.text

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from darkpy import backends
 from darkpy.compat.darknet_image import (
     IMAGE,
     AnyPath,
@@ -66,8 +67,16 @@ class Network:
         self.model, self.maps = model, list[Maps]()
 
 
-def load_net_custom(cfg: AnyPath, weights: AnyPath, clear: int = 0, batch: int = 1) -> Network:
-    return Network(load(os.fsdecode(cfg), os.fsdecode(weights) if weights else None))
+# What `load` is given unless the caller's keywords say otherwise. `set_gpu` changes it.
+_engine: dict[str, Any] = {"device": "auto"}
+
+
+def load_net_custom(
+    cfg: AnyPath, weights: AnyPath, clear: int = 0, batch: int = 1, **engine: Any
+) -> Network:
+    """`engine` may hold `device`, `precision` and `threads`, as for `darkpy.load`."""
+    weights_path = os.fsdecode(weights) if weights else None
+    return Network(load(os.fsdecode(cfg), weights_path, **(_engine | engine)))
 
 
 load_net = load_net_custom
@@ -81,10 +90,10 @@ def load_meta(data: AnyPath) -> METADATA:
 
 
 def load_network(
-    config_file: AnyPath, data_file: AnyPath, weights: AnyPath, batch_size: int = 1
+    config_file: AnyPath, data_file: AnyPath, weights: AnyPath, batch_size: int = 1, **engine: Any
 ) -> tuple[Network, list[str], dict[str, tuple[int, ...]]]:
     names = DataFile(Path(os.fsdecode(data_file)))
-    model = load(os.fsdecode(config_file), os.fsdecode(weights), names)
+    model = load(os.fsdecode(config_file), os.fsdecode(weights), names, **(_engine | engine))
     return Network(model), list(model.names), class_colors(model.names)
 
 
@@ -101,7 +110,9 @@ def reset_rnn(net: Network) -> None:
 
 
 def set_gpu(index: int) -> None:
-    """As in a Darknet built without CUDA, there is nothing to choose."""
+    """For the networks that are loaded from now on. A negative number means the CPU."""
+    asked_by = f"set_gpu({index})"
+    _engine["device"] = "cpu" if index < 0 else backends.card_or_cpu(f"cuda:{index}", asked_by)
 
 
 def init_cpu() -> None:

@@ -5,12 +5,13 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from darkpy import backends
 from darkpy.compat.indices import indices
 from darkpy.compat.layer_names import Layer, opencv_layers
 from darkpy.compat.slots import Boxes
@@ -20,55 +21,74 @@ from darkpy.formats.files import refuse_foreign_model
 from darkpy.graph.ops import Array
 from darkpy.model import Model, load
 
-DNN_TARGET_CPU = 0
+DNN_TARGET_CPU, DNN_TARGET_CUDA, DNN_TARGET_CUDA_FP16 = 0, 6, 7
 KEPT_SIZES = 4  # input sizes whose plans are kept
 
 log = logging.getLogger("darkpy")
 
 
 def readNetFromDarknet(
-    cfgFile: Any = None, darknetModel: Any = None, *, bufferCfg: Any = None, bufferModel: Any = None
+    cfgFile: Any = None,
+    darknetModel: Any = None,
+    *,
+    bufferCfg: Any = None,
+    bufferModel: Any = None,
+    **engine: Any,
 ) -> Net:
-    """Each is a path, or the file's bytes."""
+    """Each is a path, or the file's bytes. `engine` is for `darkpy.load`, such as `precision`."""
     cfg = bufferCfg if cfgFile is None else cfgFile
     weights = bufferModel if darknetModel is None else darknetModel
     if cfg is None or weights is None or (isinstance(weights, str) and not weights):
         raise DarkpyError("give both the .cfg and the .weights file")
+    return Net(functools.partial(_load, _kept(cfg), _kept(weights), **engine))
+
+
+def _kept(given: Any) -> Path | bytes:
+    """In a form that can be loaded again when the target changes."""
+    return Path(given).absolute() if isinstance(given, str | os.PathLike) else bytes(given)
+
+
+def _load(cfg: Path | bytes, weights: Path | bytes, **engine: Any) -> Model:
     with tempfile.TemporaryDirectory() as folder:
-        return Net(load(_path(cfg, folder, "buffer.cfg"), _path(weights, folder, "buffer.weights")))
+        files = _path(cfg, folder, "buffer.cfg"), _path(weights, folder, "buffer.weights")
+        return load(*files, **engine)
 
 
-def _path(given: Any, folder: str, name: str) -> str | os.PathLike[str]:
-    if isinstance(given, str | os.PathLike):
+def _path(given: Path | bytes, folder: str, name: str) -> Path:
+    if isinstance(given, Path):
         return given
-    Path(folder, name).write_bytes(bytes(given))
+    Path(folder, name).write_bytes(given)
     return Path(folder, name)
 
 
 def readNet(
     model: Any = "", config: Any = "", framework: Any = "", *, bufferModel: Any = None,
-    bufferConfig: Any = None,
+    bufferConfig: Any = None, **engine: Any,
 ) -> Net:  # fmt: skip
     """Two paths, in either order; or "darknet", the weights' bytes and the cfg's bytes."""
     if not isinstance(config, str | os.PathLike):
         bufferModel, bufferConfig = config, framework if bufferConfig is None else bufferConfig
     if bufferModel is not None:
-        return readNetFromDarknet(bufferConfig, bufferModel)
+        return readNetFromDarknet(bufferConfig, bufferModel, **engine)
     for path in model, config:
         refuse_foreign_model(path)
     cfg, weights = sorted((model, config), key=lambda path: Path(path).suffix.lower() != ".cfg")
-    return readNetFromDarknet(cfg, weights or None)
+    return readNetFromDarknet(cfg, weights or None, **engine)
 
 
 class Net:
-    def __init__(self, model: Model) -> None:
-        self.model, self._layers = model, opencv_layers(model.network)
+    def __init__(self, load_model: Callable[..., Model]) -> None:
+        self._load_model, self._target = load_model, DNN_TARGET_CPU
+        self._adopt(load_model())
+        self._layers = opencv_layers(self.model.network)
         ends = [n for n, layer in enumerate(self._layers, 1) if layer.type == "Region"]
         self._ends = ends or [len(self._layers)]
-        self._at_size = functools.lru_cache(KEPT_SIZES)(model.resized)
         self._blob: Array | None = None
         self._nanoseconds = 0
         self.region_nms = True
+
+    def _adopt(self, model: Model) -> None:
+        self.model, self._at_size = model, functools.lru_cache(KEPT_SIZES)(model.resized)
 
     def empty(self) -> bool:
         return False
@@ -103,7 +123,7 @@ class Net:
         return self._nanoseconds, np.zeros(len(self._layers))
 
     def setPreferableBackend(self, backendId: int) -> None:
-        """darkpy's engine is the only one."""
+        """The target alone decides."""
 
     def enableFusion(self, fusion: bool) -> None:
         """The engine decides."""
@@ -112,8 +132,20 @@ class Net:
         """The engine decides."""
 
     def setPreferableTarget(self, targetId: int) -> None:
-        if targetId != DNN_TARGET_CPU:
-            log.warning("Target %s is not available; running on the CPU", targetId)
+        """Like OpenCV, it goes on with the CPU if there is no card."""
+        if targetId in (DNN_TARGET_CUDA, DNN_TARGET_CUDA_FP16):
+            on_card = backends.card_or_cpu("cuda", f"Target {targetId}") != "cpu"
+            target = targetId if on_card else DNN_TARGET_CPU
+        else:
+            target = DNN_TARGET_CPU
+            if targetId != target:
+                log.warning("Target %s is not available; running on the CPU", targetId)
+        if target == self._target:
+            return
+        precision = "float32" if target == DNN_TARGET_CUDA else "auto"
+        engine = {} if target == DNN_TARGET_CPU else {"device": "cuda", "precision": precision}
+        self._adopt(self._load_model(**engine))
+        self._target = target
 
     def setInput(self, blob: Any, name: str = "", scalefactor: float = 1, mean: Any = 0) -> None:
         channels = self.model.network.graph.input.shape.channels

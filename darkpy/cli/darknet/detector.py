@@ -180,7 +180,7 @@ def demo(
     letter_box: bool | None, **outputs: Any,
 ) -> None:  # fmt: skip
     """Detect in each frame of VIDEO, or of a camera."""
-    engine = {key: outputs.pop(key) for key in ("threads", "precision", "lineage")}
+    engine = {key: outputs.pop(key) for key in ("threads", "device", "precision", "lineage")}
     model = load(cfg, weights, DataFile(Path(data)), **engine)
     search = model.search(thresh, 0.45, letter_box, hier)
     showing.demo(model, search, video or str(camera), **outputs)

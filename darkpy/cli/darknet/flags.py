@@ -1,7 +1,6 @@
 """Darknet's single-dash flags, and what its commands share."""
 
 import io
-import logging
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -9,11 +8,10 @@ from typing import Any
 
 import click
 
+from darkpy import backends
 from darkpy.cli import common
 from darkpy.cli.common import printable
 from darkpy.errors import DarkpyError
-
-log = logging.getLogger("darkpy")
 
 
 def _key(flag: str) -> str:
@@ -50,9 +48,23 @@ class Group(click.Group):
         return super().parse_args(ctx, args)
 
 
-def _choose_device(context: click.Context, option: click.Parameter, value: Any) -> None:
-    if value and value != "-1":
-        log.warning("%s %s: darkpy runs on the CPU", option.opts[0], value)
+def _remember(context: click.Context, option: click.Parameter, value: Any) -> None:
+    context.meta[option.opts[0]] = value
+
+
+def _choose_device(context: click.Context, option: click.Parameter, given: str | None) -> str:
+    """Click calls it after the callbacks of the flags that were typed."""
+    flag = "-gpus" if context.meta.get("-gpus") else "-i"
+    cards = context.meta.get(flag)
+    if given:
+        return given
+    if context.meta.get("-nogpu") or cards == "-1":
+        return "cpu"
+    return backends.card_or_cpu(f"cuda:{cards}", f"{flag} {cards}") if cards else "auto"
+
+
+def _device_flag(flag: str, meaning: str, **kind: Any) -> common.Decorator:
+    return click.option(flag, expose_value=False, callback=_remember, help=meaning, **kind)
 
 
 def _ignored(flag: str, reason: str) -> common.Decorator:
@@ -61,9 +73,10 @@ def _ignored(flag: str, reason: str) -> common.Decorator:
 
 shared = common.stacked(
     _ignored("-dont_show", "darkpy never opens a window."),
-    _ignored("-nogpu", "darkpy runs on the CPU."),
-    click.option("-i", expose_value=False, callback=_choose_device, help="A GPU's number."),
-    click.option("-gpus", expose_value=False, callback=_choose_device, help="GPUs' numbers."),
+    _device_flag("-nogpu", "Run on the CPU.", is_flag=True),
+    _device_flag("-i", "A GPU's number."),
+    _device_flag("-gpus", "GPUs' numbers, for MPI ranks to take in turn."),
+    click.option("--device", callback=_choose_device, help="As in darkpy's own commands."),
     click.option("--threads", type=int, help="Threads to use [default: the available cores]."),
     common.precision_option,
     common.lineage_option,
