@@ -49,6 +49,12 @@ def test_objects_keep_their_numbers_as_they_pass_and_while_they_are_hidden():
     assert counts.objects == {"car": 2}
 
 
+@pytest.mark.parametrize("step", [(100, 0), (-70, 70)])
+def test_an_object_may_move_by_its_own_width_in_each_frame(step):
+    numbers, _ = follow([[(500 + t * step[0], t * step[1], 0)] for t in range(8)])
+    assert numbers[2:] == [[1]] * 6
+
+
 def test_a_flicker_is_no_object_and_one_that_left_is_still_counted():
     frames = [[(500, 500, 1)]] * 2 + [[]] * 5 + [[(500, 500, 0)]] * 5 + [[]] * 40
     numbers, counts = follow([*frames, *[[(500, 500, 0)]] * 3])

@@ -16,7 +16,7 @@ with needing("tracking", extra("track")):
     import norfair_rs as norfair
 
 # Boxes are matched at this many times their size, so that one may move by its own width.
-ENLARGEMENT = 1.6
+ENLARGEMENT = 2
 LEAST_OVERLAP = 0.2
 SIGHTINGS_TO_CONFIRM = 3
 MEMORY = 1.0  # seconds for which a hidden object keeps its number
@@ -46,6 +46,8 @@ class Tracker:
             1 - LEAST_OVERLAP,
             hit_counter_max=max(LEAST_MEMORY, round(MEMORY * min(frames_a_second, 240))),
             initialization_delay=SIGHTINGS_TO_CONFIRM - 1,
+            # Norfair's own filter starts sure that objects stand still, and loses fast ones.
+            filter_factory=norfair.OptimizedKalmanFilterFactory(Q=0.4, vel_variance=30),
             past_detections_length=0,
         )
 

@@ -30,6 +30,7 @@ MOST_VIEWERS = 32
 PATIENCE = 10  # seconds for which a viewer may take nothing before it is dropped
 FAREWELL = 0.3  # seconds that viewers get, at the end, to take what is left
 SHORTEST_PAUSE = 1 / 30  # seconds between one viewer's pictures
+SOCKET_BYTES = 1 << 17  # few, so that a slow viewer is given new frames, not a queue of old ones
 LULL = 0.5  # seconds
 KEPT_ENTRIES = 256  # of JSON, for a viewer that is behind
 PART = b"--mjpegstream\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n%b\r\n"
@@ -97,7 +98,7 @@ class Viewer:
                 f"cannot serve on {host}, port {port}: {reason(problem)}; choose another"
             ) from None
         self._servers.append(server)
-        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         return f"http://{f'[{host}]' if ':' in host else host}:{server.server_address[1]}/"
 
     def show(self, draw: Callable[[], Image.Image]) -> None:
@@ -115,7 +116,7 @@ class Viewer:
         deadline = time.monotonic() + FAREWELL
         for server in self._servers:
             server.shutdown()
-            while server.connections and time.monotonic() < deadline:
+            while server.is_being_read() and time.monotonic() < deadline:
                 time.sleep(0.005)
             for connection in server.connections.copy():
                 with contextlib.suppress(OSError):
@@ -135,11 +136,19 @@ class _Server(socketserver.ThreadingTCPServer):
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         self.connections.add(request)
+        request.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BYTES)
         return len(self.connections) <= MOST_VIEWERS
 
     def close_request(self, request: Any) -> None:
         self.connections.discard(request)
         super().close_request(request)
+
+    def is_being_read(self) -> bool:
+        """Whether some viewer is connected, and has not stalled."""
+        try:
+            return bool(self.connections and select.select([], [*self.connections], [], 0.03)[1])
+        except OSError, ValueError:  # one has just been closed, so ask again
+            return True
 
     def answers_to(self, host_header: str) -> bool:
         """A web page could else reach loopback, by pointing a name of its own at it."""
