@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from darkpy.export.pytorch import to_torch
     from darkpy.model import Model, Prediction, load
     from darkpy.projects.create import init
+    from darkpy.projects.grow import add
     from darkpy.training.evaluation import evaluate
     from darkpy.training.text import generate
     from darkpy.training.trainer import train
@@ -22,6 +23,7 @@ __all__ = [
     "Detections",
     "Model",
     "Prediction",
+    "add",
     "evaluate",
     "export_onnx",
     "generate",
@@ -37,6 +39,7 @@ _HOMES = {
     "Detections": "vision.detections",
     "Model": "model",
     "Prediction": "model",
+    "add": "projects.grow",
     "evaluate": "training.evaluation",
     "export_onnx": "export.model",
     "generate": "training.text",

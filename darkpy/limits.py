@@ -6,6 +6,7 @@ from darkpy.errors import LimitError
 CFG_BYTES = 1 << 20
 LABEL_BYTES = 16 << 20
 LIST_BYTES = 512 << 20
+JSON_BYTES = 1 << 30  # of a data set's labels
 LAYERS = 4096
 WINDOW_SIDE = 255  # of a kernel or pooling window; also bounds stride, padding and dilation
 RESIZED_SIDE = 1 << 15  # of a [resize] layer's output

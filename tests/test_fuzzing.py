@@ -5,10 +5,10 @@ import re
 import tempfile
 from pathlib import Path
 
+import exports
 import numpy as np
 import pytest
 import reference
-import test_projects
 from checks import conv, net
 from helpers import AWKWARD, copied, network_from, random_arrays
 from hypothesis import given, settings
@@ -21,10 +21,11 @@ from darkpy import DarkpyError, backends
 from darkpy.formats.data import DataFile
 from darkpy.layers.network import Network
 from darkpy.layers.storage import load_arrays
-from darkpy.projects.create import read_source
-from darkpy.projects.sources import Folder
+from darkpy.projects.readers.base import Choices
+from darkpy.projects.sources import opened
 from darkpy.training.schedule import Schedule
 from darkpy.training.settings import read_settings
+from darkpy.vision.images import SUFFIXES
 
 TOKENS = [*b"= , - 0 1 7 99999999999 1e999 . [ \xff \0".split(), b"\n", b" ", b"\ngroups=2",
           b"\n[route]\nlayers=-1", b"\n[shortcut]\nfrom=0", b"\n[yolo]", b"\n[upsample]\n",
@@ -72,25 +73,26 @@ def test_fuzzed_labels_weights_and_data_files_are_sound_or_refused(tmp_path, edi
 
 
 MARKUP = [b"", *b'" [] {} null 1e999 NaN -1 true 0 : , < </name> & *a \xff 1e30 ""'.split()]
-ANNOTATIONS = {"voc": "*a.xml", "coco": "*.json", "ultralytics": "d.yaml", "darknet": "train.txt"}
 
 
-@pytest.mark.parametrize("kind", ANNOTATIONS)
-def test_fuzzed_annotations_are_sound_or_refused(tmp_path, kind):
+@pytest.mark.parametrize("write", exports.WRITERS)
+def test_fuzzed_annotations_are_sound_or_refused(tmp_path, write):
     for split in "train", "val":
-        getattr(test_projects, kind)(tmp_path, split, "ab")
-    path = min(tmp_path.rglob(ANNOTATIONS[kind]))
-    words = re.split(rb'("\w*"|[\w.]+)', path.read_bytes())
+        write(tmp_path, split, "ab")
+    texts = (path for path in tmp_path.rglob("*.*") if path.suffix.lower() not in SUFFIXES)
+    files = {path: re.split(rb'("\w*"|[\w.]+)', path.read_bytes()) for path in sorted(texts)}
 
-    @settings(max_examples=150)
-    @given(st.integers(0, len(words) - 1), st.sampled_from(MARKUP))
-    def check(at, token):
+    @settings(max_examples=100)
+    @given(st.sampled_from(list(files)), st.floats(0, 0.999), st.sampled_from(MARKUP))
+    def check(path, place, token):
+        words = files[path]
+        at = int(place * len(words))
         path.write_bytes(b"".join([*words[:at], token, *words[at + 1 :]]))
-        with contextlib.suppress(DarkpyError):
-            source, _ = read_source(Folder(tmp_path), skip_faulty=False)
+        with contextlib.suppress(DarkpyError), opened([tmp_path], Choices(), False) as source:
             boxes = np.concatenate([sample.boxes for sample in source.samples])
             assert ((boxes[:, :4] >= 0) & (boxes[:, :4] <= 1)).all()
-            assert (boxes[:, 4] < len(source.names)).all()
+            assert ((boxes[:, 4] >= 0) & (boxes[:, 4] < len(source.names))).all()
+        path.write_bytes(b"".join(words))
 
     check()
 

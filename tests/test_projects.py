@@ -1,12 +1,16 @@
 """`init`, `check` and `anchors`, on each kind of data set."""
 
-import json
+import itertools
+import os
 import shutil
+import sys
 
 import numpy as np
 import pytest
-from helpers import ROOT, run_cli
-from PIL import Image
+from exports import BOXES, NAMES, PIXELS, WRITERS, darknet, put, voc, xml
+from helpers import ROOT, run_cli, write_cfg
+from PIL import Image, ImageFile
+from test_retargeting import SPLIT
 
 import darkpy
 from darkpy.formats.data import DataFile
@@ -16,78 +20,6 @@ from darkpy.projects.check import check
 from darkpy.training.datasets import read_datasets
 
 CFG = ROOT / "cfg/small-yolo.cfg"
-NAMES = ["=no", "../$x^$ \u00e9"]
-PIXELS = [[10, 20, 50, 60, 0], [100, 10, 180, 90, 1]]
-BOXES = {NAMES[0]: [0.15, 0.4, 0.2, 0.4], NAMES[1]: [0.7, 0.5, 0.4, 0.8]}
-LABELS = "".join(f"{i} {' '.join(map(str, box))}\n" for i, box in enumerate(BOXES.values()))
-
-
-def put(path, text=None, size=(200, 100), **options):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if text is None:
-        rng = np.random.default_rng(list(str(path).encode()))
-        Image.fromarray(rng.integers(256, size=(*size[::-1], 3), dtype=np.uint8)).save(
-            path, **options
-        )
-    else:
-        path.write_text(text, "utf-8")
-
-
-def xml(rows=PIXELS, size=(200, 100)):
-    things = "".join(
-        f"<object><name>{NAMES[n]}</name><bndbox><xmin>{a}</xmin><ymin>{b}</ymin>"
-        f"<xmax>{c}</xmax><ymax>{d}</ymax></bndbox></object>"
-        for a, b, c, d, n in rows
-    )
-    return "<annotation><size><width>{}</width><height>{}</height></size>{}</annotation>".format(
-        *size, things
-    )
-
-
-def darknet(root, split, stems):
-    for stem in stems:
-        put(root / f"obj/{split}{stem}.JPG")
-        put(root / f"obj/{split}{stem}.txt", LABELS)
-    put(root / f"{split}.txt", "".join(f"C:\\old\\obj\\{split}{stem}.JPG\r\n" for stem in stems))
-    put(root / "obj/classes.txt", "\n".join(NAMES))
-
-
-def roboflow(root, split, stems):
-    for stem in stems:
-        put(root / f"{split}/images/{stem}.jpg")
-        put(root / f"{split}/labels/{stem}.txt", LABELS)
-    text = f"train: ../train/images\nval: ../val/images\ntest: ../test/images\nnames: {NAMES}"
-    put(root / "data.yaml", text)
-
-
-def ultralytics(root, split, stems):
-    for stem in stems:
-        put(root / f"images/{split}/{stem}.png")
-        put(root / f"labels/{split}/{stem}.txt", LABELS)
-    names = "".join(f"\n  {number}: {name}" for number, name in enumerate(NAMES))
-    put(root / "d.yaml", f"path: /elsewhere\ntrain: images/train\nval: images/val\nnames:{names}")
-
-
-def voc(root, split, stems):
-    for stem in stems:
-        put(root / f"JPEGImages/{split}{stem}.jpg")
-        put(root / f"Annotations/{split}{stem}.xml", xml())
-    put(root / f"ImageSets/Main/{split}.txt", "\n".join(split + stem for stem in stems))
-
-
-def coco(root, split, stems):
-    for stem in stems:
-        put(root / f"{split}2017/{stem}.jpg")
-    document = {
-        "images": [{"id": stem, "file_name": f"{stem}.jpg"} for stem in stems],
-        "categories": [{"id": 7 + 2 * number, "name": name} for number, name in enumerate(NAMES)],
-        "annotations": [
-            {"image_id": stem, "category_id": 7 + 2 * n, "bbox": [a, b, c - a, d - b]}
-            for stem in stems
-            for a, b, c, d, n in PIXELS
-        ],
-    }
-    put(root / f"annotations/instances_{split}2017.json", json.dumps(document))
 
 
 def contents(folder):
@@ -99,7 +31,7 @@ def read_project(folder):
     return network, data.names()[1], read_datasets(data, network, ["train", "valid"])
 
 
-@pytest.mark.parametrize("write", [darknet, roboflow, ultralytics, voc, coco])
+@pytest.mark.parametrize("write", WRITERS)
 def test_each_kind_gives_the_same_project_which_can_be_moved(tmp_path, write):
     write(tmp_path / "set", "train", "abc")
     write(tmp_path / "set", "val", "ab")
@@ -139,7 +71,7 @@ def test_class_folders_make_a_classifier_with_a_seeded_split(tmp_path):
     assert lists[0] == lists[1] != lists[2]
 
 
-BOMB = '<!DOCTYPE a [<!ENTITY e "x">]><annotation>&e;</annotation>'
+BOMB = '<?xml version="1.0"?><!DOCTYPE a [<!ENTITY e "x">]><annotation>&e;</annotation>'
 
 
 @pytest.mark.parametrize(
@@ -149,8 +81,6 @@ BOMB = '<!DOCTYPE a [<!ENTITY e "x">]><annotation>&e;</annotation>'
         ("Annotations/traina.xml", xml().replace(">10<", ">nan<"), "must be a number"),
         ("Annotations/traina.xml", xml(size=(20, 10)), "far outside"),
         ("JPEGImages/traina.jpg", "text", "not an image"),
-        ("data.yaml", "names: !!python/object/apply:os.getcwd []", "plain YAML"),
-        ("a.json", '{"images": [{}], "annotations": [], "categories": []}', "COCO's form"),
     ],
 )
 def test_faults_are_named_and_nothing_is_written(tmp_path, name, text, message):
@@ -159,9 +89,8 @@ def test_faults_are_named_and_nothing_is_written(tmp_path, name, text, message):
     with pytest.raises(darkpy.DarkpyError, match=message):
         darkpy.init(tmp_path / "set", tmp_path / "p", CFG)
     assert not (tmp_path / "p").exists()
-    if "traina" in name:
-        project = darkpy.init(tmp_path / "set", tmp_path / "p", CFG, skip_faulty=True)
-        assert sum(project.counts.values()) == 2
+    project = darkpy.init(tmp_path / "set", tmp_path / "p", CFG, skip_faulty=True)
+    assert sum(project.counts.values()) == 2
 
 
 @pytest.mark.parametrize("out", ["set/p", "."])
@@ -200,3 +129,95 @@ def test_anchors_find_clusters_and_survive_identical_boxes(shapes):
     assert (same.text(), same.overlap) == ("32,32, 40,40, 50,50", 1)
     first, second = (run_cli("anchors", shapes, CFG, check=True).stdout for _ in range(2))
     assert first == second and first.count(",") == 5
+
+
+@pytest.mark.parametrize("name", ["yolov4-tiny", "yolov3-tiny"])
+def test_init_gives_every_anchor_to_a_head(tmp_path, name):
+    for number in range(12):
+        put(tmp_path / f"set/{number}.png")
+        put(tmp_path / f"set/{number}.txt", f"0 .5 .5 {0.08 * (number + 1)} {0.08 * (number + 1)}")
+    darkpy.init(tmp_path / "set", tmp_path / "p", ROOT / f"cfg/{name}.cfg")
+    coarse, fine = read_project(tmp_path / "p")[0].heads
+    assert (coarse.mask.tolist(), fine.mask.tolist()) == ([3, 4, 5], [0, 1, 2])
+    assert len(fine.anchors) == 6 and (np.diff(fine.anchors.prod(1)) > 0).all()
+
+
+def test_init_adapts_a_head_behind_a_route(tmp_path):
+    voc(tmp_path / "set", "train", "abc")
+    darkpy.init(tmp_path / "set", tmp_path / "p", write_cfg(tmp_path / "split.cfg", SPLIT))
+    layers = read_project(tmp_path / "p")[0].layers
+    assert [layers[index].output.shape.channels for index in (2, 4)] == [5, 2]
+
+
+def test_check_counts_the_boxes_that_no_head_takes(tmp_path):
+    for number in range(4):
+        put(tmp_path / f"{number}.png")
+        put(tmp_path / f"{number}.txt", "0 .5 .5 .024 .034\n0 .3 .3 .4 .4")
+    put(tmp_path / "t.list", "0.png\n1.png\n2.png\n3.png")
+    put(tmp_path / "x.data", "train=t.list")
+    report = check(tmp_path / "x.data", ROOT / "cfg/yolov4-tiny.cfg", tmp_path / "out")
+    assert any("4 of the 8 training boxes (50%) teach nothing" in line for line in report.warnings)
+
+
+def test_large_photos_are_never_decoded_whole(tmp_path, monkeypatch):
+    for number in range(3):
+        put(tmp_path / f"set/{number}.txt", "0 .5 .5 .3 .3")
+        Image.new("RGB", (4000, 3000), 80 * number).save(tmp_path / f"set/{number}.jpg")
+    widths, prepare = [], ImageFile.ImageFile.load_prepare
+    monkeypatch.setattr(
+        ImageFile.ImageFile, "load_prepare", lambda i: (widths.append(i.width), prepare(i))
+    )
+    project = darkpy.init(tmp_path / "set", tmp_path / "p", CFG)
+    assert not widths
+    assert not check(project.data, project.cfg, tmp_path / "out").errors
+    assert widths and max(widths) <= 2000
+
+
+def test_init_accounts_for_what_it_found_took_and_left(tmp_path):
+    voc(tmp_path / "set", "train", "abcd")
+    put(tmp_path / "set/JPEGImages/no xml.jpg")
+    put(tmp_path / "set/JPEGImages/unlisted.jpg")
+    put(tmp_path / "set/Annotations/unlisted.xml", xml())
+    put(tmp_path / "set/Annotations/traina.xml", xml([*PIXELS, [5, 5, 5, 9, 0]]))
+    done = run_cli("init", tmp_path / "set", CFG, "--out", tmp_path / "p", check=True)
+    assert done.stdout.splitlines()[1:4] == [
+        "Images: 6 found, 4 taken (3 train, 1 valid).",
+        "Boxes: 11 found, 8 taken.",
+        f"Classes: 2 ({NAMES[1]} 4, {NAMES[0]} 4).",
+    ]
+    assert {line.partition(", such as")[0] for line in done.stderr.splitlines()} == {
+        "Left out 1 of the images because they have no labels",
+        "Left out 1 of the images because they are in none of the data set's lists",
+        "Left out 1 of the boxes because they have no area",
+        "Left out 2 of the boxes because their images are in none of the data set's lists",
+    }
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow no such name")
+def test_a_class_folder_that_is_not_utf8_is_named(tmp_path):
+    for name, number in itertools.product(["cat", "dog", os.fsdecode(b"caf\xe9")], "ab"):
+        (tmp_path / "set" / name).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (9, 9)).save(tmp_path / "set" / name / f"{number}.png")
+    done = run_cli("init", tmp_path / "set", "--out", tmp_path / "p")
+    assert done.returncode == 1 and "is not UTF-8" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_several_sources_are_joined_by_name(tmp_path):
+    darknet(tmp_path / "one", "train", "abc")
+    voc(tmp_path / "two", "val", "ab")  # whose classes are in the other order
+    shutil.copy(tmp_path / "one/obj/traina.JPG", tmp_path / "two/JPEGImages/vala.jpg")
+    shutil.make_archive(tmp_path / "two", "zip", tmp_path / "two")
+    arguments = tmp_path / "one", tmp_path / "two.zip", CFG, "--out", tmp_path / "p"
+    done = run_cli("init", *arguments, check=True)
+    assert "1 of the images because they are duplicates" in done.stderr
+    _, names, (train, valid) = read_project(tmp_path / "p")
+    assert names == NAMES and (len(train.images), len(valid.images)) == (3, 1)
+    np.testing.assert_allclose(valid.truths[0], train.truths[0], 1e-5)
+
+
+def test_only_the_classes_that_are_asked_for(tmp_path):
+    voc(tmp_path / "set", "train", "abc")
+    project = darkpy.init(tmp_path / "set", tmp_path / "p", CFG, classes=NAMES[:1])
+    _, names, (train, _) = read_project(tmp_path / "p")
+    assert names == NAMES[:1] and +project.source.account.boxes == {"they are of other classes": 3}
+    np.testing.assert_allclose(train.truths[0], [[*BOXES[NAMES[0]], 0]], 1e-5)

@@ -22,6 +22,7 @@ COMMANDS = {
     "detect": "detect",
     "classify": "predict",
     "init": "project",
+    "add": "project",
     "check": "project",
     "anchors": "project",
     "train": "learn",

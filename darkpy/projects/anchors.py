@@ -1,12 +1,13 @@
 """Anchors: k-means over the boxes' sizes, with 1 - IoU as the distance."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from darkpy.errors import DataError
-from darkpy.formats.cfg import Section
+from darkpy.formats.cfg import Changes, Section
 from darkpy.layers.heads.anchored import AnchoredHead
 from darkpy.layers.network import Network
 
@@ -33,6 +34,30 @@ def anchor_needs(network: Network) -> dict[Section, tuple[int, tuple[int, ...]]]
         for layer in network.layers
         if isinstance(layer.head, AnchoredHead)
     }
+
+
+def fitted_keys(network: Network, boxes: Sizes, seed: int) -> Changes:
+    """Anchors for `boxes`, whose sizes are in fractions, and masks that use every one of them.
+
+    Heads keep their order from small objects to large. Those that shared anchors still do.
+    """
+    changes: Changes = {}
+    sharers: defaultdict[tuple[tuple[float, ...], ...], list[Section]] = defaultdict(list)
+    for section, (count, unit) in anchor_needs(network).items():
+        if section.name == "region":  # which has no mask
+            changes[section] = {"anchors": fit_anchors(boxes * unit, count, seed).text()}
+    for layer in network.layers:
+        if isinstance(layer.head, AnchoredHead) and layer.section not in changes:
+            sizes = layer.head.anchors[layer.head.mask].tolist()
+            sharers[tuple(map(tuple, sizes))].append(layer.section)
+    if sharers:
+        total, start = sum(map(len, sharers)), 0
+        anchors = fit_anchors(boxes * network.size, total, seed).text()
+        for own in sorted(sharers, key=lambda sizes: np.prod(sizes, axis=1).mean()):
+            mask = ",".join(map(str, range(start, start + len(own))))
+            start += len(own)
+            changes |= {s: {"anchors": anchors, "num": total, "mask": mask} for s in sharers[own]}
+    return changes
 
 
 def overlaps(sizes: Sizes, anchors: Sizes) -> Sizes:

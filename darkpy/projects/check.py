@@ -1,7 +1,5 @@
 """`darkpy check`: everything that is wrong with a data set, and pictures of what is in it."""
 
-import contextlib
-import copy
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,18 +12,22 @@ from darkpy.arguments import find_names
 from darkpy.errors import DarkpyError, DataError
 from darkpy.formats.data import DataFile
 from darkpy.formats.files import PathLike, make_folder
+from darkpy.formats.project import open_project
 from darkpy.jit.machine import usable_cores
 from darkpy.layers.network import Network
 from darkpy.layers.retarget import with_classes
 from darkpy.projects import recipe
+from darkpy.training import mirroring, unused
+from darkpy.training.audit import box_notices
 from darkpy.training.datasets import Dataset, read_datasets
-from darkpy.training.loader import Loader
-from darkpy.training.settings import read_settings
+from darkpy.training.pictures import with_pictures
+from darkpy.training.samples import draw_samples
+from darkpy.training.settings import read_settings, require_training_batch
 from darkpy.vision import charts, drawing
-from darkpy.vision.detections import Detections
 from darkpy.vision.images import read_image
 
 SMALLEST_BOX = 4  # pixels of the network's input
+COMPARED_SIZE = 360, 360  # large photos are decoded at down to this size, which is faster
 SHEET_SAMPLES = 12
 
 
@@ -49,7 +51,10 @@ def network_for(data: DataFile, cfg: PathLike | None) -> Network:
 
 
 def check(data: PathLike, cfg: PathLike | None = None, out: PathLike = "darkpy-check") -> Report:
-    data_file, errors = DataFile(Path(data)), list[str]()
+    """`data` may be a project's folder."""
+    if project := open_project(data) if Path(data).is_dir() else None:
+        data, cfg = project.data, cfg or project.cfg
+    data_file, errors = DataFile(Path(data), cwd=not project), list[str]()
     network = network_for(data_file, cfg)
     names = list(map(str, range(network.classes)))
     try:
@@ -63,6 +68,8 @@ def check(data: PathLike, cfg: PathLike | None = None, out: PathLike = "darkpy-c
     for key, numbers in counts.items():
         if missing := [names[number] for number in network.class_map if not numbers[number]]:
             warnings.append(f"the {key} list has no examples of: {', '.join(missing)}")
+    if cfg:
+        warnings += _check_cfg(network, data_file, sets["train"])
     if network.heads:
         warnings += [line for dataset in sets.values() for line in _check_boxes(network, dataset)]
 
@@ -88,7 +95,7 @@ def _check_images(sets: dict[str, Dataset], errors: list[str]) -> tuple[set[Path
 
     def digest(image: Path) -> bytes | None:
         try:
-            return hashlib.sha1(read_image(image).data).digest()
+            return hashlib.sha1(read_image(image, at_least=COMPARED_SIZE).data).digest()
         except DarkpyError as problem:
             errors.append(str(problem))
             return None
@@ -126,20 +133,23 @@ def _check_boxes(network: Network, dataset: Dataset) -> list[str]:
     return warnings
 
 
+def _check_cfg(network: Network, data: DataFile, training: Dataset) -> list[str]:
+    """What `train` would say before its first step."""
+    warnings = unused.notices(network, data)
+    try:
+        require_training_batch(network)
+    except DarkpyError as problem:
+        warnings.append(str(problem))
+    return warnings + (box_notices(network, training) if network.heads else [])
+
+
 def _draw_samples(path: Path, network: Network, dataset: Dataset, names: list[str]) -> Path:
-    """What the network is shown, before any [crop] layer."""
-    settings = read_settings(network)._replace(mini_batch=SHEET_SAMPLES * network.time_steps)
-    network = copy.copy(network)
-    network.crop = None
-    with contextlib.closing(Loader(dataset, settings, 0, usable_cores())) as loader:
-        batch = loader.get(0, network)
-    pictures = []
-    for image, truth in zip(batch.images[:SHEET_SAMPLES], batch.truths, strict=False):
-        rows = truth if network.heads else np.array([[0.5, 0.5, 1, 1, truth.argmax()]], np.float32)
-        found = Detections(
-            rows[:, :4], rows[:, 4] * 0, rows[:, 4].astype(np.int64), network.size, names
-        )
-        pixels = (255 * image.transpose(1, 2, 0)).round().astype(np.uint8)
-        pictures.append(drawing.draw(pixels, found, scores=False))
-    drawing.save(drawing.sheet(pictures), path)
+    """Mirrored only if training would mirror them."""
+    settings, threads = read_settings(network), usable_cores()
+    (dataset,) = with_pictures(network, settings.augmentation, dataset)
+    if dataset.read and not network.options.text("flip"):
+        flip = mirroring.decide(dataset, names, dataset.read, threads).flip
+        settings = settings._replace(augmentation=settings.augmentation._replace(flip=flip))
+    samples = draw_samples(network, settings, dataset, names, SHEET_SAMPLES, threads=threads)
+    drawing.save(drawing.sheet(samples), path)
     return path

@@ -10,7 +10,7 @@ from darkpy.formats.cfg import Changes, edited, parse_cfg
 from darkpy.graph.ops import Array
 from darkpy.layers.network import Network
 from darkpy.layers.retarget import with_classes
-from darkpy.projects.anchors import anchor_needs, fit_anchors
+from darkpy.projects.anchors import fitted_keys
 
 BATCH = 8
 EPOCHS, FEWEST_IMAGES = 20, 6400  # a run sees whichever is more
@@ -41,11 +41,10 @@ def adapt(
     """`images` are the training images' (width, height), and `boxes` their boxes' in fractions."""
     network = with_classes(base, classes)
     network = _resized(network, size) if size else _sized_for(network, images, boxes)
-    iterations = math.ceil(max(EPOCHS * len(images), FEWEST_IMAGES) / BATCH / 100) * 100
     unset = "steps scales step scale sgdr_cycle first_scale random min_crop max_crop"
     options = dict.fromkeys(unset.split()) | {
         "batch": BATCH, "subdivisions": 1, "adam": 1, "learning_rate": 0.002, "policy": "sgdr",
-        "burn_in": 100, "power": 1, "max_batches": iterations, "ema_alpha": 0.99,
+        "burn_in": 100, "power": 1, "ema_alpha": 0.99, "max_batches": iterations_for(len(images)),
         # A short run gains from mild augmentation: 0.883 against 0.851 on blood cells.
         "mosaic": None, "hue": 0.02, "saturation": 1.2, "exposure": 1.2,
     }  # fmt: skip
@@ -53,16 +52,13 @@ def adapt(
         options |= {"learning_rate": 0.001, "min_ratio": 1, "max_ratio": 1.3}
     changes: Changes = {layer.section: {"stopbackward": None} for layer in network.layers}
     changes[network.options] = options
-    needs = anchor_needs(network)
-    fitted = {need: fit_anchors(boxes * need[1], need[0], seed) for need in set(needs.values())}
-    for section, need in needs.items():
-        changes[section] |= {
-            "anchors": fitted[need].text(),
-            "jitter": 0.1,
-            "resize": None,
-            "random": None,
-        }
+    for section, keys in fitted_keys(network, boxes, seed).items():
+        changes[section] |= keys | {"jitter": 0.1, "resize": None, "random": None}
     return Network(edited(network.sections, changes), None, network.lineage)
+
+
+def iterations_for(images: int) -> int:
+    return math.ceil(max(EPOCHS * images, FEWEST_IMAGES) / BATCH / 100) * 100
 
 
 def _resized(network: Network, size: tuple[int, int]) -> Network:

@@ -1,116 +1,116 @@
-"""What each kind of data set is read into, and what their readers share."""
+"""The folders, archives and files that a user gives, read as one data set."""
 
+import contextlib
+import logging
 import os
 import re
+import shutil
+import tempfile
+import zipfile
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
+from darkpy.errors import DarkpyError, DataError, LimitError
+from darkpy.formats.files import PathLike, reason
+from darkpy.limits import describe_bytes
+from darkpy.projects.folder import Folder
+from darkpy.projects.formats import FORMATS, PARSERS, read_folder
+from darkpy.projects.joining import merged, only_classes
+from darkpy.projects.readers.base import Choices
+from darkpy.projects.readers.csv_boxes import BOX_FORMS
+from darkpy.projects.readers.shapes import without_case
+from darkpy.projects.samples import Source
+from darkpy.projects.splits import named_splits
+from darkpy.training.audit import some_of
+from darkpy.vision.images import SUFFIXES
 
-from darkpy.errors import DarkpyError
-from darkpy.formats.labels import LARGEST_SIDE
-from darkpy.graph.ops import Array
-from darkpy.vision.boxes import to_centres
-from darkpy.vision.images import SUFFIXES, read_geometry
+FILE_SUFFIXES = *PARSERS, ".data", ".txt", ".zip"  # of a file that stands for a data set
+UNREAD_IMAGES = ".heic", ".heif", ".dng", ".jp2", ".jxl", ".dcm", ".exr", ".svg"
+COPIES = "{} images are exact copies of others, and were kept; `darkpy check` lists them"
+IGNORED = "{} boxes are marked as difficult or as crowds, so training and scoring skip them"
 
-SPLIT_WORDS = {
-    "train": "train", "training": "train", "trainval": "train",
-    "val": "valid", "valid": "valid", "validation": "valid",
-    "test": "test", "testing": "test",
-}  # fmt: skip
-NO_BOXES = np.zeros((0, 5), np.float32)
-
-
-class Sample(NamedTuple):
-    image: Path
-    split: str  # "train", "valid", "test", or "" if the data set does not say
-    boxes: Array = NO_BOXES  # [objects, (centre x and y, width, height, class)]
-    ignored: Array = NO_BOXES  # difficult objects and crowds
-    class_id: int = -1  # for a classifier
+log = logging.getLogger("darkpy")
 
 
-class Source(NamedTuple):
-    kind: str
-    names: list[str]
-    samples: list[Sample]
+def as_paths(datasets: PathLike | Iterable[PathLike]) -> list[Path]:
+    given = [datasets] if isinstance(datasets, str | os.PathLike) else list(datasets)
+    if not given:
+        raise DataError("give a data set")
+    return [Path(path) for path in given]
 
 
-class Folder:
-    """A data set's files, listed once, and the faults found in them."""
-
-    def __init__(self, root: Path) -> None:
-        self.root, self.faults = root, list[str]()
-        self.empty_boxes = 0
-        self._by_suffix: defaultdict[str, list[Path]] = defaultdict(list)
-        visited = set()
-        for parent, folders, names in os.walk(root, followlinks=True):
-            again = os.path.realpath(parent) in visited
-            visited.add(os.path.realpath(parent))
-            folders[:] = sorted(
-                f for f in folders if not (again or f.startswith((".", "__MACOSX")))
-            )
-            for name in sorted(name for name in names if not (again or name.startswith("."))):
-                self._by_suffix[os.path.splitext(name)[1].lower()].append(Path(parent, name))
-        self.images = self.files(*SUFFIXES)
-        self._by_stem: defaultdict[str, list[Path]] = defaultdict(list)
-        for image in self.images:
-            self._by_stem[image.stem.casefold()].append(image)
-
-    def files(self, *suffixes: str) -> list[Path]:
-        return sorted(path for suffix in suffixes for path in self._by_suffix[suffix])
-
-    def find_image(self, name: str, near: Path) -> Path | None:
-        """The image of this stem whose path agrees best with `name`, then with `near`."""
-        wanted = Path(name.replace("\\", "/"))
-        split = self.split_of(near, by_name=True)
-
-        def likeness(image: Path) -> tuple[int, ...]:
-            ends = zip(reversed(image.parent.parts), reversed(wanted.parent.parts), strict=False)
-            return (
-                sum(a == b for a, b in ends),
-                len(os.path.commonpath([image, near])),
-                self.split_of(image) == split,
-                image.name == wanted.name,
-                "segmentation" not in image.parent.name.lower(),  # VOC's masks share their stems
-            )
-
-        return max(self._by_stem.get(wanted.stem.casefold(), []), key=likeness, default=None)
-
-    def split_of(self, path: Path, by_name: bool = False) -> str:
-        """By its innermost folder with a name such as val2017; with `by_name`, first by its own."""
-        parts = Path(os.path.relpath(path, self.root)).with_suffix("").parts
-        for part in reversed(parts if by_name else parts[:-1]):
-            for word in re.findall("[a-z]+", part.lower()):
-                if word in SPLIT_WORDS:
-                    return SPLIT_WORDS[word]
-        return ""
-
-    def pixel_sample(
-        self, image: Path, split: str, rows: list[list[float]], size: Iterable[float], where: str
-    ) -> Sample | None:
-        """`rows` are (left, top, right, bottom, class, ignored) in pixels of an image of `size`."""
-        try:
-            geometry = read_geometry(image)
-        except DarkpyError as problem:
-            self.faults.append(str(problem))
-            return None
-        stated = tuple(size)
-        stated = stated if all(stated) else geometry.size
-        table = np.array(rows, float).reshape(-1, 6)
-        corners = np.sort(table[:, :4].reshape(-1, 2, 2), axis=1) / stated
-        if not (abs(corners - 0.5) < LARGEST_SIDE - 0.5).all():
-            self.faults.append(f"{where}: a box lies far outside {image.name}")
-            return None
-        if stated == geometry.size[::-1] != geometry.size:  # labelled as stored, not as shown
-            corners = np.sort(geometry.upright(corners), axis=1)
-        boxes = np.column_stack([to_centres(corners.clip(0, 1).reshape(-1, 4)), table[:, 4]])
-        solid, ignored = (boxes[:, 2:4] > 0).all(1), table[:, 5] > 0
-        self.empty_boxes += int((~solid).sum())
-        kept = (boxes[solid & chosen].astype(np.float32) for chosen in (~ignored, ignored))
-        return Sample(image, split, next(kept), next(kept))
+@contextlib.contextmanager
+def opened(paths: list[Path], choices: Choices, link: bool) -> Iterator[Source]:
+    """The paths as one data set. Images that had to be unpacked last until the block ends."""
+    _check_choices(choices)
+    # Several paths, such as train.json and val.json, may be named for their splits.
+    splits = named_splits(path.absolute().stem for path in paths) if paths[1:] else {}
+    with tempfile.TemporaryDirectory(prefix="darkpy-") as temporary:
+        sources, scratch = [], Path(temporary).resolve()
+        for number, path in enumerate(paths):
+            source = _read(path, choices, scratch / str(number))
+            if link and any(str(s.image).startswith(str(scratch)) for s in source.samples):
+                raise DataError(f"{path}: its images are packed, so --link has none to point to")
+            split = splits.get(path.absolute().stem, "")
+            samples = [s._replace(split=s.split or split) for s in source.samples]
+            sources.append(source._replace(samples=samples))
+        whole = merged(sources)
+        yield only_classes(whole, choices.classes) if choices.classes else whole
 
 
-def one_line(name: object) -> str:
-    return " ".join(str(name).replace("\0", "").split())
+def _check_choices(choices: Choices) -> None:
+    allowed = {"format": FORMATS, "boxes": BOX_FORMS, "trust_size": ("labels", "images")}
+    for key, values in allowed.items():
+        if (value := getattr(choices, key)) not in (None, *values):
+            raise DataError(f"{key} must be one of {', '.join(values)}, not {value!r}")
+
+
+def _read(path: Path, choices: Choices, scratch: Path) -> Source:
+    if not path.exists():
+        raise DataError(f"{path}: no such folder or file")
+    root, given = path.resolve(), None
+    if path.is_file() and path.suffix.lower() == ".zip":
+        root = _unpack(path, scratch / path.stem)
+    elif path.is_file():
+        root = path.absolute().parent.resolve()
+        given = root / path.name if path.suffix.lower() in FILE_SUFFIXES else None
+    images = Path(choices.images).resolve() if choices.images else None
+    folder = Folder(root, images)
+    if not folder.images and not images and re.match(r"(?i)ann|label", root.name) and given:
+        folder = Folder(root.parent)  # as with annotations/instances_val2017.json
+    source = read_folder(folder, given, choices, scratch / "embedded")
+    unread = f"are in a format other than {', '.join(sorted(SUFFIXES))}"
+    source.account.images |= dict.fromkeys(folder.files(*UNREAD_IMAGES), unread)
+    return source
+
+
+def _unpack(archive: Path, folder: Path) -> Path:
+    folder.mkdir(parents=True)
+    try:
+        with zipfile.ZipFile(archive) as packed:
+            needed = sum(member.file_size for member in packed.infolist())
+            if needed > shutil.disk_usage(folder).free / 2:
+                raise LimitError(
+                    f"{archive}: it unpacks to {describe_bytes(needed)}, which is too much for "
+                    f"{tempfile.gettempdir()}; unpack it yourself"
+                )
+            packed.extractall(folder)  # which keeps every member inside the folder
+    except DarkpyError:
+        raise
+    except Exception as problem:  # each decompressor has its own kinds
+        raise DataError(f"{archive}: cannot be unpacked: {reason(problem)}") from None
+    return folder
+
+
+def tell(source: Source) -> None:
+    """Say what was left out and why, and what is odd about the classes."""
+    for sentence in source.account.sentences():
+        log.warning("%s", sentence)
+    if not source.named:
+        log.warning("Found no class names, so the classes are numbers; --names gives them")
+    spellings = defaultdict(list)
+    for name in source.names:
+        spellings[without_case(name)].append(name)
+    if alike := [" and ".join(own) for own in spellings.values() if own[1:]]:
+        log.warning("These differ only by case, and --rename joins them: %s", some_of(alike))

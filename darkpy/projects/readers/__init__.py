@@ -1,0 +1,1 @@
+"""One reader for each format of labels. `base.Reader` holds what they share."""
