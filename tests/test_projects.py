@@ -17,6 +17,7 @@ from darkpy.formats.data import DataFile
 from darkpy.layers.network import Network
 from darkpy.projects.anchors import fit_anchors
 from darkpy.projects.check import check
+from darkpy.training import unused
 from darkpy.training.datasets import read_datasets
 
 CFG = ROOT / "cfg/small-yolo.cfg"
@@ -221,3 +222,11 @@ def test_only_the_classes_that_are_asked_for(tmp_path):
     _, names, (train, _) = read_project(tmp_path / "p")
     assert names == NAMES[:1] and +project.source.account.boxes == {"they are of other classes": 3}
     np.testing.assert_allclose(train.truths[0], [[*BOXES[NAMES[0]], 0]], 1e-5)
+
+
+@pytest.mark.parametrize("cfg", [None, *sorted(ROOT.glob("cfg/yolo*.cfg"))])
+def test_inits_cfg_has_no_idle_key_and_leaves_mirroring_open(tmp_path, cfg):
+    voc(tmp_path / "set", "train", "abc")
+    network = Network.read(darkpy.init(tmp_path / "set", tmp_path / "p", cfg).cfg)
+    assert not unused.notices(network, DataFile(tmp_path / "p/p.data"))
+    assert not network.options.text("flip") and network.options.flag("one_name_each")

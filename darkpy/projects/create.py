@@ -67,7 +67,8 @@ def init(
         base, start = _starting_point(cfg, weights, source.detects)
         images = np.array([sample.size for sample in splits["train"]], np.float32)
         wanted_size = parse_size(size) if size else None
-        network = recipe.adapt(base, len(source.names), images, boxes, wanted_size, seed)
+        one_name = not any(map(_names_a_box_twice, source.samples))
+        network = recipe.adapt(base, len(source.names), images, boxes, wanted_size, seed, one_name)
 
         # Darknet looks in the working directory first, so every name here is the project's own.
         name = re.sub(r"[^\w-]+", "_", out.resolve().name).strip("_-") or "project"
@@ -106,6 +107,11 @@ def _split(source: Source, seed: int) -> Splits:
     splits = set_aside(splits, seed, copies, fewest=1)
     source.account.remarks[sources.IGNORED] += sum(len(s.ignored) for s in source.samples)
     return splits
+
+
+def _names_a_box_twice(sample: Sample) -> bool:
+    rows = set(map(tuple, sample.boxes.tolist()))
+    return len({row[:4] for row in rows}) < len(rows)
 
 
 def _write_data_set(

@@ -37,17 +37,20 @@ def adapt(
     boxes: Array,
     size: tuple[int, int] | None,
     seed: int,
+    one_name_each: bool,
 ) -> Network:
     """`images` are the training images' (width, height), and `boxes` their boxes' in fractions."""
     network = with_classes(base, classes)
     network = _resized(network, size) if size else _sized_for(network, images, boxes)
     unset = "steps scales step scale sgdr_cycle first_scale random min_crop max_crop"
+    unset += " momentum gamma mosaic_bound resize_step"  # these go with keys that change here
     options = dict.fromkeys(unset.split()) | {
         "batch": BATCH, "subdivisions": 1, "adam": 1, "learning_rate": 0.002, "policy": "sgdr",
         "burn_in": 100, "power": 1, "ema_alpha": 0.99, "max_batches": iterations_for(len(images)),
         # A short run gains from mild augmentation: 0.883 against 0.851 on blood cells.
         "mosaic": None, "hue": 0.02, "saturation": 1.2, "exposure": 1.2,
     }  # fmt: skip
+    options["one_name_each"] = 1 if network.heads and one_name_each else None
     if not network.heads:
         options |= {"learning_rate": 0.001, "min_ratio": 1, "max_ratio": 1.3}
     changes: Changes = {layer.section: {"stopbackward": None} for layer in network.layers}
