@@ -263,3 +263,19 @@ def test_typed_names_that_differ_by_case_are_one_class_unless_they_are_letters(t
         "a",
         "A",
     ]
+
+
+def test_label_studios_yolo_export_finds_the_images_from_before_the_upload(tmp_path):
+    put(tmp_path / "export/labels/0f6142fb-my_cat_1.txt", "0 .15 .4 .2 .4")
+    put(tmp_path / "export/classes.txt", "x")
+    put(tmp_path / "photos/my cat (1).jpg")
+    assert objects(read(tmp_path / "export", images=tmp_path / "photos")) == [["x", 10, 20, 50, 60]]
+
+
+def test_a_missing_names_file_is_not_replaced_by_another(tmp_path):
+    put(tmp_path / "obj.data", "names = data/mine.names")
+    put(tmp_path / "coco.names", "person")
+    with pytest.raises(darkpy.DarkpyError, match=r"mine\.names.*--names"):
+        one_image(tmp_path, "a.txt", "0 .5 .5 .1 .1")
+    put(tmp_path / "cfg/mine.names", "cat")
+    assert read(tmp_path).names == ["cat"]

@@ -120,7 +120,10 @@ def test_the_classics_match_the_published_networks(shared, name):
         return nodes, network.stored, heads
 
     published = shared / "cfg" / f"{name}-tiny.cfg"
-    assert essence(ROOT / "cfg" / published.name) == essence(published)
+    wanted = essence(published)
+    if name == "pjreddie/yolov3":  # its weights were trained before the cfg's mask was changed
+        wanted[2][-1]["mask"] = "1,2,3"
+    assert essence(ROOT / "cfg" / published.name) == wanted
 
 
 def test_the_bundled_swish_inputs_stay_where_darknets_exp_is_finite():

@@ -81,7 +81,8 @@ def init(arguments: tuple[str, ...], named: str | None, out: Path, **options: An
         is_dataset = os.path.isdir(argument) or argument.lower().endswith(FILE_SUFFIXES)
         (datasets if is_dataset and common.kind_of(argument) != "cfg" else others).append(argument)
     files = common.sort_files(common.with_model(others, named), "", "cfg weights")
-    project = create.init(datasets, out, **files, **options)
+    with common.tidy_on_termination():
+        project = create.init(datasets, out, **files, **options)
     _print_account(project.source, project.counts)
     use = "detect" if project.source.detects else "classify"
     print(printable("Next:\n  " + shlex.join(["darkpy", "train", str(out)])))
@@ -106,7 +107,8 @@ def add(project: Path, datasets: tuple[str, ...], **options: Any) -> None:
     """
     from darkpy.projects.grow import add as run
 
-    addition = run(project, datasets, **options)
+    with common.tidy_on_termination():
+        addition = run(project, datasets, **options)
     _print_account(addition.source, addition.counts)
     if addition.classes:
         print(printable(f"New classes: {some_of(addition.classes)}"))

@@ -1,5 +1,6 @@
 """A data set's files, listed once, and the way from a name in a label file to its image."""
 
+import functools
 import itertools
 import os
 import re
@@ -15,6 +16,7 @@ from darkpy.vision.images import SUFFIXES, Geometry, read_geometry
 
 # Folders of pictures that share their stems with the photos, but are not photos.
 MASK_FOLDER = re.compile(r"(?i)segmentation.*|panoptic.*|gt(fine|coarse)|masks|scribbles|trimaps")
+UPLOAD = re.compile(r"(?!20[0-9]{6})[0-9a-f]{8}(?:-|__)(.+)")  # eight digits that are not a date
 MOST_NAMESAKES = 8  # that are compared one by one
 
 Parts = tuple[str, ...]
@@ -77,7 +79,19 @@ class Folder:
 
     def has_image(self, name: str) -> bool:
         """Whether an image has this stem, with any suffix."""
-        return _plain(image_stem(name)) in self._by_stem
+        return self._key(name) in self._by_stem
+
+    def _key(self, name: str) -> str:
+        """Label Studio gives an upload a prefix, and its exports often come without the images."""
+        stem = _plain(image_stem(name))
+        if stem in self._by_stem or not (upload := UPLOAD.fullmatch(stem)):
+            return stem
+        return upload[1] if upload[1] in self._by_stem else self._as_uploaded.get(upload[1], stem)
+
+    @functools.cached_property
+    def _as_uploaded(self) -> dict[str, str]:
+        """Each stem, by what is left of it once an upload has lost its spaces and brackets."""
+        return {re.sub(r"[^-\w.]", "", stem.replace(" ", "_")): stem for stem in self._by_stem}
 
     def geometry(self, image: Path) -> Geometry:
         if image not in self._geometries:
@@ -94,7 +108,7 @@ class Folder:
 
     def find_image(self, name: Parts, near: Path, split: str) -> Match:
         """The image whose path ends most like `name`, and then lies nearest to the file `near`."""
-        stem, folders = _plain(image_stem(name[-1])), tuple(map(_plain, name[:-1]))
+        stem, folders = self._key(name[-1]), tuple(map(_plain, name[:-1]))
         if stem not in self._by_stem:
             raise DataError(f"no such image: {name[-1][:200]!r}")
         images = self._by_stem[stem]

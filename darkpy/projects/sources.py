@@ -44,6 +44,7 @@ def as_paths(datasets: PathLike | Iterable[PathLike]) -> list[Path]:
 def opened(paths: list[Path], choices: Choices, link: bool) -> Iterator[Source]:
     """The paths as one data set. Images that had to be unpacked last until the block ends."""
     _check_choices(choices)
+    choices = choices._replace(names=Path(choices.names) if choices.names else None)
     # Several paths, such as train.json and val.json, may be named for their splits.
     splits = named_splits(path.absolute().stem for path in paths) if paths[1:] else {}
     with tempfile.TemporaryDirectory(prefix="darkpy-") as temporary:

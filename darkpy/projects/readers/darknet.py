@@ -33,6 +33,11 @@ class Darknet(NumberedLabels):
         listed, covered = self._listed(data, given)
         labels = labels | {i: own for i in listed if i not in labels and (own := find_label(i))}
         own_names = self.choices.names or (data and self._named_by(data, "names"))
+        if data and "names" in data.options and not own_names and self._name_files:
+            raise DataError(
+                f"{data.path}: its names file, {data.text('names', '')!r}, is not here; "
+                "give the right one with --names"
+            )
         for image, label in labels.items():
             split = listed.get(image, self.folder.split_of(image))
             if image not in listed and (split or "train") in covered:
@@ -74,7 +79,11 @@ class Darknet(NumberedLabels):
         parts = path_parts(data.text(key, ""))
         tails = [data.text(key, ""), *("/".join(parts[start:]) for start in range(len(parts)))]
         found = (locate(tail, data.path, self.folder.root / "_", cwd=False) for tail in tails)
-        return next((path.absolute() for path in found if path), None)
+        if path := next(filter(None, found), None):
+            return path.absolute()
+        moved = self.folder.files(Path(parts[-1]).suffix.lower())
+        moved = [path for path in moved if path.name == parts[-1]]
+        return moved[0] if len(moved) == 1 else None
 
     def _listed(
         self, data: DataFile | None, given: Path | None

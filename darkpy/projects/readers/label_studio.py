@@ -1,15 +1,12 @@
 """Label Studio's JSON, JSON-MIN and CSV. Positions are percentages of the image."""
 
 import contextlib
-import functools
 import json
-import re
 import urllib.parse
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from darkpy.projects.folder import path_parts
 from darkpy.projects.readers import shapes
 from darkpy.projects.readers.base import NOT_AREAS, Reader
 from darkpy.projects.readers.shapes import Corners, Shape, number, numbers
@@ -19,7 +16,6 @@ from darkpy.vision.images import SUFFIXES
 LABEL_KEYS = "rectanglelabels", "polygonlabels", "ellipselabels", "labels"
 FLAT_KEYS = {"annotator", "annotation_id"}  # of JSON-MIN and CSV
 SEVERAL = "{} images were labelled more than once; took the ground truth, or else the latest"
-UPLOAD_PREFIX = r"^[0-9a-f]{8}(-|__)"
 
 
 class LabelStudio(Reader):
@@ -89,17 +85,7 @@ class LabelStudio(Reader):
         names = [name for value in data.values() if (name := _image_path(value))]
         if not names:
             raise ValueError("its data names no image")
-        *folders, name = path_parts(_image_path(data.get("image")) or names[0])
-        if not self.folder.has_image(name):
-            # An upload gets a prefix, and loses its spaces and brackets.
-            name = re.sub(UPLOAD_PREFIX, "", name)
-            name = name if self.folder.has_image(name) else self._originals.get(name, name)
-        return self.find("/".join([*folders, name]), path)
-
-    @functools.cached_property
-    def _originals(self) -> dict[str, str]:
-        names = (image.name for image in self.folder.images)
-        return {re.sub(r"[^-\w.]", "", name.replace(" ", "_")): name for name in names}
+        return self.find(_image_path(data.get("image")) or names[0], path)
 
 
 def _cell(text: str) -> Any:
