@@ -35,6 +35,11 @@ def test_the_python_examples(page, capsys):
     assert "person" in capsys.readouterr().out
 
 
+def test_the_openvx_example(capsys):
+    exec(blocks("docs/openvx.md", "python")[0], {})
+    assert re.fullmatch(r"\[[-\d ]+\] set\(\)\n", capsys.readouterr().out)
+
+
 def test_the_tutorial(shared):
     for folder in "Annotations", "ImageSets", "JPEGImages":
         shutil.copytree(shared / "data/bccd" / folder, Path("BCCD", folder))

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -187,6 +188,39 @@ def test_a_forked_child_can_run(model_and_inputs):
     child.start()
     child.join(60)
     assert child.exitcode == 0
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("device", ["cpu", "openvx"])
+def test_a_fork_while_another_thread_runs_a_recurrent_model(device):
+    model = darkpy.load(ROOT / "cfg/small-lstm.cfg", device=device)
+    x = np.random.default_rng(0).random((8, *model.network.graph.input.shape), np.float32)
+    (expected,) = model.forward(x, time_steps=8)
+    running, finished = threading.Event(), threading.Event()
+
+    def keep_running():
+        while not finished.is_set():
+            running.set()
+            model.forward(x, time_steps=8)
+
+    def start_again():
+        model.reset()
+        np.testing.assert_array_equal(model.forward(x, time_steps=8)[0], expected)
+
+    with ThreadPoolExecutor(1) as pool:
+        busy = pool.submit(keep_running)
+        try:
+            for _ in range(5):
+                running.clear()
+                running.wait()
+                child = multiprocessing.get_context("fork").Process(target=start_again, daemon=True)
+                child.start()
+                child.join(120)
+                assert child.exitcode == 0
+        finally:
+            finished.set()
+    busy.result()
 
 
 @pytest.mark.parametrize("count", [0, 3, 7])

@@ -45,6 +45,7 @@ BACKENDS = {
     "cuda": ("torch.backend", "TorchBackend"),
     "mps": ("torch.backend", "TorchBackend"),
     "torch": ("torch.backend", "TorchBackend"),
+    "openvx": ("openvx.backend", "OpenVxBackend"),
 }
 PRECISIONS = "auto", "float32", "int16", "int8"
 
@@ -63,7 +64,8 @@ def open(
     family = device.partition(":")[0]
     if family not in BACKENDS:
         raise DarkpyError(
-            f"device {device!r} is not available; use auto, cpu, cuda, cuda:N, mps or torch:DEVICE"
+            f"device {device!r} is not available; "
+            "use auto, cpu, cuda, cuda:N, mps, torch:DEVICE or openvx"
         )
     if precision not in PRECISIONS:
         raise DarkpyError(f"precision is one of {', '.join(PRECISIONS)}, not {precision!r}")

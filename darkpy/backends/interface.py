@@ -231,6 +231,10 @@ class Backend(ABC):
 
         return timing.of_training(engine, graph, batch, seconds)
 
+    def compile_ahead(self, engine: Inference, training: bool) -> None:
+        """Put in the code cache what `engine`'s network can need at any size, if anything."""
+        return
+
     def planned_steps(self, engine: Inference) -> list[PlannedStep]:
         raise self.cannot("list its steps")
 

@@ -30,6 +30,8 @@ COMMANDS = {
     "summary": "inspect",
     "bench": "inspect",
     "export": "export",
+    "compile": "deploy",
+    "positions": "deploy",
     "generate": "text",
     "weights": "weights",
     "models": "published",

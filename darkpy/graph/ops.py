@@ -1,4 +1,4 @@
-"""Operations. A backend gives each a forward and a backward; tests/reference.py defines them."""
+"""Operations. A backend gives each a forward and a backward; `reference` defines them."""
 
 import math
 from dataclasses import dataclass

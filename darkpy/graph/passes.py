@@ -41,6 +41,15 @@ def for_training(graph: Graph, frozen: int = 0) -> Graph:
     return _simplified(graph, is_fixed=lambda node: node.layer < frozen)
 
 
+def without_batch_norm(graph: Graph) -> Graph:
+    """Fold batch norm, and fuse nothing else. It runs on what `fold_batch_norm` leaves."""
+
+    def merge(first: Node, second: Node) -> Node | None:
+        return _into_convolution(first, second) if isinstance(second.op, ops.BatchNorm) else None
+
+    return _fuse(prune(graph), merge)
+
+
 def _cascade_pools(graph: Graph) -> Graph:
     """Spatial pyramids: a large centred window's maximum follows from a smaller one's maxima."""
     pooled: dict[Value, dict[int, Value]] = {}  # for each source, its maxima by the window's radius

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import logging
+import re
 import struct
 from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple
@@ -43,10 +44,10 @@ class Kernel(NamedTuple):
         return self._replace(variant=variant)
 
     def code(self) -> Code:
-        key = target.current(), self
-        if key not in _Loader.loaded:
-            load([self])
-        return _Loader.loaded[key]
+        machine = target.current()
+        if (machine, self) not in _Loader.loaded:
+            load([self], machine)
+        return _Loader.loaded[machine, self]
 
     def __call__(self, *arguments: Any) -> None:
         """Run on NumPy arrays, in this thread, without the GIL."""
@@ -86,10 +87,10 @@ class _Loader:
     lock = ForkSafeLock()
 
 
-def load(kernels: Iterable[Kernel]) -> None:
+def load(kernels: Iterable[Kernel], machine: Target | None = None) -> None:
     """Make `kernels` callable, compiling side by side those that the cache lacks."""
     with _Loader.lock:
-        machine = target.current()
+        machine = machine or target.current()
         missing = _load_cached(kernels, machine)
         if not missing:
             return
@@ -105,8 +106,17 @@ def load(kernels: Iterable[Kernel]) -> None:
             _link(kernel, machine, compiled[kernel])
 
 
-def fill(kernels: Iterable[Kernel]) -> int:
-    """See that the cache holds `kernels` and all that are loaded. Returns how many that makes."""
+def plain_kernels(package: str) -> list[Kernel]:
+    """Those that belong to no family. They are read from the source, so as not to import Numba."""
+    return [
+        Kernel(f"{package}.{file.stem}", name)
+        for file in store.package_files(package)
+        for name in re.findall(r"^@kernel\ndef (\w+)", file.read_text("utf-8"), re.MULTILINE)
+    ]
+
+
+def fill(kernels: Iterable[Kernel]) -> None:
+    """See that the cache holds `kernels`, and all that are loaded."""
     from darkpy.jit.compiler_pool import compile_all
 
     with _Loader.lock:
@@ -120,7 +130,6 @@ def fill(kernels: Iterable[Kernel]) -> int:
                 obstacle = store.write(compile_all(missing, machine), machine)
             if obstacle:
                 raise DarkpyError(f"{obstacle}; set DARKPY_CACHE to a writable folder")
-        return len(wanted)
 
 
 def _announce(obstacle: str | None) -> None:

@@ -36,11 +36,15 @@ def cache_root() -> Path:
         raise DarkpyError("this user has no home folder, and DARKPY_CACHE is not set") from None
 
 
+def package_files(package: str) -> list[Path]:
+    return sorted(PACKAGE.joinpath(*package.split(".")[1:]).glob("*.py"))
+
+
 def source_files(package: str) -> list[Path]:
     """The files of ours that can change the object code of this package's kernels."""
     files = [f for f in sorted((PACKAGE / "jit").glob("*.py")) if f.stem not in NOT_COMPILED_IN]
     for name in package, *ALSO_IMPORTS.get(package, ()):
-        files += sorted(PACKAGE.joinpath(*name.split(".")[1:]).glob("*.py"))
+        files += package_files(name)
     return files
 
 

@@ -6,6 +6,7 @@ from darkpy.backends.interface import Backend, EngineOptions, Optimiser, Planned
 from darkpy.errors import DarkpyError
 from darkpy.graph.graph import Graph
 from darkpy.graph.ops import Arrays, Parameter, Rate
+from darkpy.jit import cache
 
 
 class CpuBackend(Backend):
@@ -47,6 +48,13 @@ class CpuBackend(Backend):
 
         assert isinstance(engine, Training)
         return profile.measure(engine.program, graph, batch, training=True, seconds=seconds)
+
+    def compile_ahead(self, engine: interface.Inference, training: bool) -> None:
+        from darkpy.backends.cpu import ahead
+
+        assert isinstance(engine, Inference)
+        cache.fill(ahead.kernels(engine.graph, self.options.precision, training))
+        engine.plan(1, self.threads)
 
     def planned_steps(self, engine: interface.Inference) -> list[PlannedStep]:
         from darkpy.backends.cpu import profile

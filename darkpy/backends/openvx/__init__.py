@@ -1,0 +1,1 @@
+"""Run a network in OpenVX's fixed-point arithmetic, to see the numbers that a device would give."""
