@@ -23,16 +23,22 @@ VERSION = (ROOT / ".python-version").read_text().strip()
 TESTS = [
     "tests/test_platform.py",
     "tests/test_released.py",
-    "tests/test_operations.py::test_winograd",
-    "tests/test_operations.py::test_a_network_large_enough_for_many_tasks",
     "tests/test_runtime.py::test_the_cache_is_shared_and_survives_damage",
     "tests/test_runtime.py::test_compiling_in_the_process_leaves_its_numba_settings",
     "tests/test_runtime.py::test_python_threads_share_a_model",
 ]
 # These meet new kernels one by one. Starting Numba for each would take an hour under QEMU, so they
 # run as in a frozen program, which compiles in its own process.
-FROZEN_TESTS = ["tests/test_conformance.py"]
-FROZEN_PYTEST = "import sys, pytest; sys.frozen = True; sys.exit(pytest.main())"
+FROZEN_TESTS = [
+    "tests/test_conformance.py",
+    "tests/test_operations.py::test_winograd",
+    "tests/test_operations.py::test_a_network_large_enough_for_many_tasks",
+]
+FROZEN_PYTEST = """
+import os, sys, pytest
+sys.frozen, os.environ["DARKPY_CHECK_BOUNDS"] = True, "1"
+sys.exit(pytest.main())
+"""
 # For each core, its part number and its features, as Linux gives them in /proc/cpuinfo.
 CORES = {
     "cortex-a72": ("0xd08", "fp asimd evtstrm crc32 cpuid"),

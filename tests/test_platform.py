@@ -8,12 +8,13 @@ import signal
 import subprocess
 import sys
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from helpers import DARKPY, ROOT, run_cli
 
 import darkpy
-from darkpy.jit import machine
+from darkpy.jit import cache, machine, store, target
 
 ASTRONAUT = [63, 6, 375, 526]
 # Windows sends Ctrl-C to a console, not to a process. So another process joins it and presses.
@@ -109,6 +110,24 @@ print(x[0, 0, 0, 0], "numba" in sys.modules)
 """
     printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert printed.split() == ["Welcome", "5.0", "False"]
+
+
+def test_code_with_a_large_stack_frame_links_and_runs():
+    """On Windows it calls `__chkstk`, as Winograd's transforms do with AVX-512."""
+    module = llvm.parse_assembly("""
+        define i32 @entry(ptr %words) {
+          %frame = alloca [65536 x i32]
+          store volatile i32 7, ptr %frame
+          %stored = load volatile i32, ptr %frame
+          ret i32 %stored
+        }""")
+    kernel, host = cache.Kernel("tests", "large_frame"), target.current()
+    cache._jit()
+    image = llvm.Target.from_triple(host.triple).create_target_machine(jit=True).emit_object(module)
+    assert (b"chkstk" in image) == (sys.platform == "win32")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(store, "read", lambda *_: store.ObjectCode([], image))
+        assert kernel.code().function(None) == 7
 
 
 @pytest.mark.skipif(sys.platform == "linux", reason="a Linux need not say")

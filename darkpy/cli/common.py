@@ -46,7 +46,9 @@ precision_option = click.option(
 )
 engine_options = stacked(
     click.option("--threads", type=int, help="Threads to use [default: the available cores]."),
-    click.option("--device", default="auto", help="auto, cpu, cuda[:N], mps, torch:DEVICE or openvx."),
+    click.option(
+        "--device", default="auto", help="auto, cpu, cuda[:N], mps, torch:DEVICE or openvx."
+    ),
     precision_option,
     lineage_option,
 )
