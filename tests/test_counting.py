@@ -152,6 +152,14 @@ def test_without_tracking_a_video_prints_what_was_seen(files):
     assert printed[1:] == ["  red: in 24 frames, at most 1 at once"]
 
 
+def test_a_table_is_replaced_only_once_there_is_a_frame(files):
+    Path("a.csv").write_text("earlier")
+    run("detect", "mistyped.mp4", *files, "--csv", "a.csv", status=1)
+    assert Path("a.csv").read_text() == "earlier"
+    run("detect", write_video("a.mp4", [scene()]), *files, "--csv", "a.csv")
+    assert Path("a.csv").read_text("utf-8-sig").startswith("source,frame,")
+
+
 def test_names_in_the_table_are_not_formulas(files, tmp_path):
     write_detector(tmp_path, '=1+1\n@a,"b"\n')
     Image.fromarray(scene((0, 0, RED), (8, 8, GREEN))).save("+é.png")

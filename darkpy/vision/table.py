@@ -5,6 +5,7 @@ import csv
 import logging
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 from darkpy.errors import DarkpyError
 from darkpy.formats.files import inert, make_folder, reason
@@ -23,16 +24,19 @@ class Table:
         if path.suffix.lower() != ".csv":  # as when `--csv *.jpg` lacks the table's name
             raise DarkpyError(f"{path}: the name of a CSV file must end in .csv")
         require_not_input(path)
-        make_folder(path.parent)
-        self.path = path
-        with self._naming_faults():
-            if live and (new := claim_new(path)) != path:
-                log.warning("%s exists; writing the rows in %s", path, new)
-                self.path = new
-            # Spreadsheets take a file without the byte-order mark for the local code page.
-            self._file = self.path.open("w", -1, "utf-8-sig", "backslashreplace", newline="")
-            self._rows = csv.writer(self._file)
-            self._rows.writerow(COLUMNS)
+        self.path, self._live = path, live
+        self._file: TextIO | None = None
+
+    def _open(self) -> TextIO:
+        """Not before the first frame, so that a mistyped source costs no earlier table."""
+        make_folder(self.path.parent)
+        if self._live and (new := claim_new(self.path)) != self.path:
+            log.warning("%s exists; writing the rows in %s", self.path, new)
+            self.path = new
+        # Spreadsheets take a file without the byte-order mark for the local code page.
+        file = self.path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="")
+        csv.writer(file).writerow(COLUMNS)
+        return file
 
     @contextlib.contextmanager
     def _naming_faults(self) -> Iterator[None]:
@@ -45,8 +49,6 @@ class Table:
         self, source: str, found: Detections, frame: int = 1, seconds: float | None = None
     ) -> None:
         """A frame's rows reach the file at once, so a killed program leaves them whole."""
-        if not len(found):
-            return
         start = inert(source), frame, None if seconds is None else round(seconds, 3)
         tracks = [None] * len(found) if found.track_id is None else found.track_id.tolist()
         names = {
@@ -54,7 +56,8 @@ class Table:
         }
         columns = tracks, found.class_id.tolist(), found.confidence.tolist(), found.pixel_boxes
         with self._naming_faults():
-            self._rows.writerows(
+            self._file = self._file or self._open()
+            csv.writer(self._file).writerows(
                 (*start, track, number, names[number], round(score, 4), *box)
                 for track, number, score, box in zip(*columns, strict=True)
             )
@@ -62,4 +65,5 @@ class Table:
 
     def close(self) -> None:
         with self._naming_faults():
-            self._file.close()
+            if self._file:
+                self._file.close()
