@@ -9,6 +9,7 @@ import reference
 from checks import conv, net
 from helpers import relative_error, torch_device
 from test_export import files_for
+from test_manual import blocks
 from test_torch import NETWORKS
 
 import darkpy
@@ -79,3 +80,8 @@ def test_pjreddies_batch_norm_where_it_differs_most(tmp_path):
     x = images_for(model)
     (found,) = darkpy.to_torch(cfg, lineage="pjreddie")(torch.from_numpy(x))
     assert relative_error(found.detach().numpy(), model.forward(x)[0]) < 1e-4
+
+
+def test_the_manuals_example(capsys):
+    exec(blocks("docs/gpus.md", "python")[0], {})
+    assert capsys.readouterr().out.startswith("Conv2d(3, ")
