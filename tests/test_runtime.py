@@ -142,7 +142,8 @@ target.current = lambda: arm
 llvm.initialize_all_targets(); llvm.initialize_all_asmprinters()
 from darkpy.jit import compiler
 from numba.core import codegen
-codegen.JITCodeLibrary._finalize_specific = lambda self: None  # no host code is needed
+# Numba would also make code for the host, which lacks Arm's intrinsics.
+codegen.JITCodeLibrary._finalize_specific = codegen.JITCPUCodegen.set_env = lambda *_: None
 kernels = [
     ("matmul", "matmul", ()), ("runner", "runner", ()), ("layout", "transpose", ()),
     ("layout", "pad", ()), ("pooling", "max_pool", ()),
