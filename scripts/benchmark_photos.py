@@ -67,7 +67,9 @@ def write_recipe(path: Path) -> Path:
     return path
 
 
-def measure(cfg: Path, data: Path, first: int, last: int) -> tuple[float, float, float]:
+def measure(
+    cfg: Path, data: Path, first: int, last: int, threads: int
+) -> tuple[float, float, float]:
     """Seconds, processor seconds and peak megabytes, from iteration `first` to `last`."""
     clocks, memory = {0: (time.perf_counter(), time.process_time())}, []
 
@@ -77,7 +79,7 @@ def measure(cfg: Path, data: Path, first: int, last: int) -> tuple[float, float,
 
     weights, out = zoo.model_files("voc")[1], data.parent / "runs"
     # A later stretch leaves out the closing validation, which a whole run includes.
-    darkpy.train(cfg, data, weights, out, last + bool(first), threads=2, report=note)
+    darkpy.train(cfg, data, weights, out, last + bool(first), threads=threads, report=note)
     seconds, processor = np.subtract(clocks[last], clocks[first])
     return seconds, processor, max(memory) / 1e6
 
@@ -86,17 +88,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["whole", "later"])
     parser.add_argument("--photos", type=int, default=80)
+    parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
     epoch = math.ceil(arguments.photos / BATCH)
     span = (0, EPOCHS * epoch) if arguments.part == "whole" else (epoch, epoch + LATER_ITERATIONS)
     fresh_processes = {"mp_context": multiprocessing.get_context("spawn"), "max_tasks_per_child": 1}
-    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1, **fresh_processes) as pool:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        ProcessPoolExecutor(1, **fresh_processes) as pool,
+    ):
         cfg, photos, rows = write_recipe(Path(scratch, "photos.cfg")), phone_photos(), []
         warm_up = write_data(Path(scratch, "warm-up"), photos, SIZES["640x480"], BATCH)
-        pool.submit(measure, cfg, warm_up, 0, 1).result()  # fills the code cache
+        pool.submit(measure, cfg, warm_up, 0, 1, arguments.threads).result()  # fills the code cache
         for name, size in SIZES.items():
             data = write_data(Path(scratch, name), photos, size, arguments.photos)
-            rows.append(pool.submit(measure, cfg, data, *span).result())
+            rows.append(pool.submit(measure, cfg, data, *span, arguments.threads).result())
             megabytes = (data.parent / "train0.jpg").stat().st_size / 1e6
             figures = "{:.1f} s, {:.1f} s of processor time, {:.0f} MB".format(*rows[-1])
             print(f"{name} ({megabytes:.1f} MB a file): {figures}", flush=True)

@@ -21,7 +21,7 @@ HEAD = " [conv] filters=6 [yolo] classes=1 anchors=9,9 jitter=.3 "
 def batches(network, dataset, count, threads=2):
     with contextlib.closing(Loader(dataset, read_settings(network), 0, threads)) as loader:
         for number in range(count):
-            yield loader.get(number, network, (number + 1, network))
+            yield loader.get(number, network, (number + 1, network, True))
 
 
 @pytest.fixture

@@ -94,7 +94,7 @@ TRAINING_KEYS = """adam angle aspect augment_speed b1 b2 batch blur burn_in cent
     ema_alpha eps exposure first_scale flip freeze gamma gaussian_noise hue label_smooth_eps
     learning_rate learning_rate_min max_batches max_crop max_ratio min_crop min_ratio mixup momentum
     mosaic mosaic_bound policy power random resize_step saturation scale scales sgdr_cycle sgdr_mult
-    step steps subdivisions track"""
+    step steps subdivisions track unmixed_end"""
 UNTRAINABLE_KEYS = """adversarial_lr attention badlabels_rejection_percentage dynamic_minibatch
     equidistant_point num_sigmas_reject_badlabels weights_reject_freq"""
 FILE_KEYS = {"dontload": "loaded", "dontsave": "saved"}
@@ -131,6 +131,8 @@ class Network:
         self.parameters = list(dict.fromkeys(entry.parameter for entry in self.stored))
         self._find_outputs(net)
         self._require_size()
+        assignment = self.options.choice("assignment", "darknet", ("darknet", "aligned"))
+        self.aligned = assignment == "aligned" and bool(self.heads)  # see `heads.aligned`
         # pjreddie letterboxes for everything but YOLOv1.
         older = lineage == "pjreddie" and all(layer.kind != "detection" for layer in self.layers)
         self.letterbox = self.options.flag("letter_box") or older

@@ -47,7 +47,7 @@ def box_notices(network: Network, dataset: Dataset) -> list[str]:
     if not len(boxes):
         return notices
     tell(
-        untaken(network, boxes).sum(),
+        0 if network.aligned else untaken(network, boxes).sum(),
         "teach nothing, because no head takes them: their nearest anchor is in no mask. "
         f"Put every anchor in a mask in {network.path}",
     )
@@ -64,7 +64,8 @@ def box_notices(network: Network, dataset: Dataset) -> list[str]:
         )
         if counts.max() <= last.most_boxes < _most_mixed(network) * counts.max():
             notices.append(f"Boxes may be dropped where images are mixed, because {cause}")
-    if (crowded := _crowded(network, boxes, images)) >= CROWDED_SHARE * len(boxes):
+    crowded = 0 if network.aligned else _crowded(network, boxes, images)
+    if crowded >= CROWDED_SHARE * len(boxes):
         tell(
             crowded,
             f"share their cell and anchor with another at {size}, and one slot can find only one "

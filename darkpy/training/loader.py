@@ -21,8 +21,8 @@ from darkpy.vision.images import Pixels, read_image
 
 
 class MiniBatch:
-    def __init__(self, number: int, network: Network, images: Array) -> None:
-        self.number, self.network, self.images = number, network, images
+    def __init__(self, number: int, network: Network, images: Array, mixing: bool = True) -> None:
+        self.number, self.network, self.images, self.mixing = number, network, images, mixing
         self.truths: Any = [None] * len(images)
         self.crop_draws = np.zeros((len(images), crop.DRAW_SIZE), np.float32)
         self.jobs: list[Future[None]] = []
@@ -48,25 +48,34 @@ class Loader:
         self._pool.shutdown(cancel_futures=True)
 
     def get(
-        self, number: int, network: Network, then: tuple[int, Network] | None = None
+        self,
+        number: int,
+        network: Network,
+        then: tuple[int, Network, bool] | None = None,
+        mixing: bool = True,
     ) -> MiniBatch:
-        """Valid until the next call. `then` says what that call will ask for."""
+        """Valid until the next call. `then` says what that call will ask for.
+
+        Without `mixing`, each sample shows one image, whatever the cfg's mosaic or mixup.
+        """
         batch = self._ahead
         if batch is not None:
             for job in batch.jobs:
                 job.result()
-        if batch is None or (batch.number, batch.network.size) != (number, network.size):
-            self._ahead = self._start(number, network)
-            return self.get(number, network, then)
+        wanted = number, network.size, mixing
+        if batch is None or (batch.number, batch.network.size, batch.mixing) != wanted:
+            self._ahead = self._start(number, network, mixing)
+            return self.get(number, network, then, mixing)
         self._ahead = self._start(*then) if then else None
         return batch
 
-    def _start(self, number: int, network: Network) -> MiniBatch:
+    def _start(self, number: int, network: Network, mixing: bool) -> MiniBatch:
         shape = self.settings.mini_batch, *network.graph.input.shape
         self._memory.reverse()
         if len(self._memory[0]) < math.prod(shape):
             self._memory[0] = allocate(math.prod(shape))
-        batch = MiniBatch(number, network, self._memory[0][: math.prod(shape)].reshape(shape))
+        images = self._memory[0][: math.prod(shape)].reshape(shape)
+        batch = MiniBatch(number, network, images, mixing)
         # Small images cost mostly Python's time, which a second thread would only contend for.
         parts = min(shape[0], self.threads if math.prod(shape[1:]) > 20_000 else 1)
         batch.jobs = [
@@ -96,7 +105,7 @@ class Loader:
         if network.crop:
             batch.crop_draws[slot] = network.crop.draw(rng)
         mix = ""
-        if options.mixes and rng.random() < 0.5:
+        if options.mixes and batch.mixing and rng.random() < 0.5:
             mix = options.mixes[rng.integers(len(options.mixes))]
         canvases = [out]
         if mix in ("mixup", "cutmix"):

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from darkpy.backends import Backend, Conditions, Training
 from darkpy.errors import CfgError, ImageError, LimitError, TrainingError, WeightsError
 from darkpy.formats.inputs import forget_input
 from darkpy.graph.ops import Array, Arrays
+from darkpy.layers.heads.aligned import aligned_loss
+from darkpy.layers.heads.yolo import Yolo
 from darkpy.layers.network import Network
 from darkpy.layers.storage import load_arrays, save_arrays
 from darkpy.model import Model
@@ -74,6 +76,10 @@ def learn(
     with np.errstate(all="ignore"):  # the caller stops a run whose cost is not finite
         if network.loss:
             costs = [network.loss.loss(engine.deltas[0], engine.outputs[0], np.asarray(truths))]
+        elif network.aligned:
+            heads = cast("list[Yolo]", network.heads)  # `read_settings` refuses other kinds
+            cost = aligned_loss(heads, engine.deltas, engine.outputs, truths, network.size)
+            costs = [cost / len(heads)]
         else:
             maps = zip(network.heads, engine.deltas, engine.outputs, strict=True)
             costs = [head.loss(delta, raw, truths, seen) for head, delta, raw in maps]
@@ -206,9 +212,10 @@ class Run:
         return rate, loss
 
     def _learn(self, number: int, following: int, spent: float) -> float:
-        then = following, self._network_at(following // self.settings.subdivisions)
+        now, later = (n // self.settings.subdivisions for n in (number, following))
+        then = following, self._network_at(later), self._mixes_at(later)
         try:
-            batch = self.task.loader.get(number, self.planned, then)
+            batch = self.task.loader.get(number, self.planned, then, self._mixes_at(now))
         except (ImageError, LimitError) as problem:
             if not self.position.iteration:
                 raise
@@ -225,6 +232,10 @@ class Run:
         return learn(
             self.engine, self.planned, batch.images, batch.truths, seen=seen, conditions=conditions
         )
+
+    def _mixes_at(self, done: int) -> bool:
+        spent = self.position.budget.spent(done, self.position.elapsed)
+        return spent <= 1 - self.settings.augmentation.unmixed_end
 
     def _network_at(self, done: int) -> Network:
         budget = self.position.budget

@@ -21,6 +21,7 @@ class Augmentation(NamedTuple):
     saturation: float
     exposure: float
     mixes: tuple[str, ...]  # half of the samples get one of these: "mixup", "cutmix", "mosaic"
+    unmixed_end: float  # the share of the run, at its end, that gets none of them
     mosaic_bound: bool  # boxes end at the cut between two images
     blur: int
     noise: int
@@ -64,6 +65,9 @@ def read_settings(network: Network, freeze: int | None = None, ranks: int = 1) -
         raise network.layers[-1].section.error(
             None, "to train, end with a head, [softmax], [logistic] or [cost]"
         )
+    for head in network.heads if network.aligned else ():
+        if head.section.name != "yolo":
+            raise net.error("assignment", f"is for [yolo] heads, not [{head.section.name}]")
     frozen = net.integer("freeze", 0) if freeze is None else freeze
     trainable = {parameter for parameter in network.rates if parameter.layer >= frozen}
     if not network.graph.needing_gradient(trainable).intersection(network.graph.outputs):
@@ -128,6 +132,7 @@ def _read_augmentation(network: Network) -> Augmentation:
         net.positive("saturation", 1),
         net.positive("exposure", 1),
         tuple(sorted(mixes)),
+        net.number("unmixed_end", 0, 0, 1),
         net.flag("mosaic_bound"),
         net.integer("blur", 0),
         min(net.integer("gaussian_noise", 0), 127),

@@ -73,7 +73,9 @@ class TextLoader:
     def __init__(self, text: Bytes, mini_batch: int, seed: int) -> None:
         self.text, self.mini_batch, self.seed = text, mini_batch, seed
 
-    def get(self, number: int, network: Network, then: object = None) -> MiniBatch:
+    def get(
+        self, number: int, network: Network, then: object = None, mixing: bool = True
+    ) -> MiniBatch:
         steps, sequences = network.time_steps, self.mini_batch // network.time_steps
         starts = stream(self.seed, "text", number).integers(len(self.text) - steps, size=sequences)
         encoded = one_hot(self.text[np.add.outer(np.arange(steps + 1), starts)], network.classes)

@@ -24,7 +24,10 @@ POLICY_KEYS = {
 }
 CROP_KEYS = "min_crop max_crop min_ratio max_ratio angle aspect"
 IMAGE_KEYS = """augment_speed blur center cutmix exposure flip gaussian_noise hue label_smooth_eps
-    mixup mosaic mosaic_bound saturation track"""
+    mixup mosaic mosaic_bound saturation track unmixed_end"""
+DARKNET_LOSS_KEYS = """cls_normalizer counters_per_class delta_normalizer focal_loss ignore_thresh
+    iou_loss iou_normalizer iou_thresh iou_thresh_kind label_smooth_eps max_delta obj_normalizer
+    objectness_smooth truth_thresh"""
 
 type Idle = tuple[Section, str, str]  # a section, some of its keys, and when they do nothing
 
@@ -66,11 +69,13 @@ def _augmentation_keys(network: Network, reads_text: bool) -> Iterator[Idle]:
         if not net.flag("mosaic") and net.integer("mixup", 0) != 3:
             yield net, "mosaic_bound", "without mosaic=1"
     else:
-        yield net, "mosaic_bound", "on a classifier"
+        yield net, "mosaic_bound assignment", "on a classifier"
         if net.flag("center"):
             yield net, CROP_KEYS, "with center=1"
         if network.tree:
             yield net, "label_smooth_eps", "with a class tree"
+    if not any(map(net.is_set, ("mosaic", "mixup", "cutmix"))):
+        yield net, "unmixed_end", "without mosaic, mixup or cutmix"
     for end in "min", "max":
         if net.is_set(f"{end}_ratio"):
             yield net, f"{end}_crop", f"beside {end}_ratio"
@@ -92,6 +97,8 @@ def _head_keys(head: DetectionHead, network: Network) -> Iterator[Idle]:
         yield section, "resize", "with --lineage pjreddie"
     if isinstance(head, Region):
         yield section, "absolute log sqrt", "in Darknet either"
+    if network.aligned:
+        yield section, DARKNET_LOSS_KEYS, "with assignment=aligned"
     if isinstance(head, Yolo):
         if not section.text("counters_per_class"):
             yield section, "cls_normalizer", "without counters_per_class, in Darknet either"
