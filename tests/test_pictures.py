@@ -32,15 +32,18 @@ def test_ordinary_images_keep_every_pixel(tmp_path):
     np.testing.assert_array_equal(store([path]).read(path), read_image(path))
 
 
-@pytest.mark.parametrize(("name", "orientation"), [("a.jpg", 1), ("a.jpg", 6), ("a.png", 1)])
-def test_a_large_photo_is_read_once_upright_at_the_largest_zoom(tmp_path, name, orientation):
+@pytest.mark.parametrize(
+    ("name", "orientation", "shape"),
+    [("a.jpg", 1, (150, 200, 3)), ("a.jpg", 6, (267, 200, 3)), ("a.png", 1, (160, 213, 3))],
+)
+def test_a_large_photo_is_read_once_upright_at_the_largest_zoom(tmp_path, name, orientation, shape):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
     path = photo(tmp_path / name, exif=exif)
     whole, kept = Image.fromarray(read_image(path)), store([path])
     first = kept.read(path)
     path.unlink()
-    assert first.shape == ((160, 213, 3) if orientation == 1 else (267, 200, 3))
+    assert first.shape == shape
     assert np.abs(kept.read(path) - np.float32(whole.resize(first.shape[1::-1]))).mean() < 2
 
 

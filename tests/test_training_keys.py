@@ -40,6 +40,7 @@ def add_line(path, line):
         (YOLO + "random=1 jitter=.3 cls_normalizer=.5 [route] layers=0" + YOLO + "jitter=.3",
          "random cls_normalizer"),
         ("angle=15 center=1 augment_speed=3" + CLASSES, "angle augment_speed"),
+        (CLASSES.replace("[avg]", "dot=1 [avg]"), "dot"),
         ("angle=15 max_crop=99 max_ratio=2" + CLASSES, "max_crop"),
     ],
 )  # fmt: skip

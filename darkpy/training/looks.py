@@ -19,13 +19,13 @@ OFFSETS = [
 
 
 def thumbnail(pixels: Pixels) -> Pixels:
-    small = _as_pillow(pixels).resize((IMAGE_SIDE, IMAGE_SIDE), Image.Resampling.BILINEAR)
+    small = as_pillow(pixels).resize((IMAGE_SIDE, IMAGE_SIDE), Image.Resampling.BILINEAR)
     return np.atleast_3d(np.asarray(small))
 
 
 def cut_outs(pixels: Pixels, boxes: Array) -> list[list[Pixels]]:
     """For each box, a picture at each of `BOX_MARGINS`."""
-    image = _as_pillow(pixels)
+    image = as_pillow(pixels)
 
     def cut(box: Array, margin: float) -> Pixels:
         centre, half = box[:2], box[2:4] * margin / 2
@@ -36,7 +36,7 @@ def cut_outs(pixels: Pixels, boxes: Array) -> list[list[Pixels]]:
     return [[cut(box, margin) for margin in BOX_MARGINS] for box in boxes]
 
 
-def _as_pillow(pixels: Pixels) -> Image.Image:
+def as_pillow(pixels: Pixels) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 

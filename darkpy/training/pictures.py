@@ -13,6 +13,7 @@ from PIL import Image
 
 from darkpy.layers.network import Network
 from darkpy.training.datasets import Dataset
+from darkpy.training.looks import as_pillow
 from darkpy.training.schedule import Sizes
 from darkpy.training.settings import Augmentation
 from darkpy.vision.images import Pixels, read_geometry, read_image
@@ -20,6 +21,7 @@ from darkpy.vision.images import Pixels, read_geometry, read_image
 MEMORY_BYTES = 384 << 20
 CHEAP_PIXELS = 640 * 640  # an image with no more than these decodes quickly, and is left whole
 LEAST_SHRINKAGE = 1.5  # along each side, that is worth making a copy for
+NEAR_ENOUGH = 0.9  # of the size wanted; a JPEG that decodes to this takes a third less time
 LARGEST_ZOOM = 2.0  # of augmentation, that a detector's copies allow for
 SMALL_OBJECT = 16  # pixels of the network's input
 JPEG_QUALITY = 92
@@ -67,15 +69,18 @@ class Pictures:
 
     def _first_read(self, path: Path) -> Pixels | bytes:
         size = self._reduced_size(path)
-        pixels = read_image(path, self.channels, at_least=size)
         if size is None:
+            pixels = read_image(path, self.channels)
             if self._has_room(path, pixels.nbytes, otherwise=0):
                 self._keep(path, pixels, pixels.nbytes)
             return pixels
-        image = Image.fromarray(pixels[..., 0] if self.channels == 1 else pixels)
-        image = image.resize(size, Image.Resampling.BICUBIC, reducing_gap=2)
+        width, height = (math.ceil(NEAR_ENOUGH * side) for side in size)
+        image = as_pillow(read_image(path, self.channels, at_least=(width, height)))
+        if image.width > size[0]:
+            image = image.resize(size, Image.Resampling.BICUBIC, reducing_gap=2)
         pixels = read_image(image, self.channels)
-        if self._has_room(path, pixels.nbytes, otherwise=JPEG_SHARE * pixels.nbytes):
+        # A JPEG costs 2 ms to unpack and a photo 35 to decode again, so leave JPEGs ample room.
+        if self._has_room(path, pixels.nbytes, otherwise=2 * JPEG_SHARE * pixels.nbytes):
             self._keep(path, pixels, pixels.nbytes)
             return pixels
         file = io.BytesIO()

@@ -28,6 +28,7 @@ IMAGE_KEYS = """augment_speed blur center cutmix exposure flip gaussian_noise hu
 DARKNET_LOSS_KEYS = """cls_normalizer counters_per_class delta_normalizer focal_loss ignore_thresh
     iou_loss iou_normalizer iou_thresh iou_thresh_kind label_smooth_eps max_delta obj_normalizer
     objectness_smooth truth_thresh"""
+LAYER_KEYS = "bin_output dot stream time_normalizer wait_stream"  # they tune Darknet's own code
 
 type Idle = tuple[Section, str, str]  # a section, some of its keys, and when they do nothing
 
@@ -37,6 +38,7 @@ def notices(network: Network, data: DataFile | None) -> list[str]:
     found: dict[tuple[str, str], str] = {}
     rules = [*_schedule_keys(network.options), *_augmentation_keys(network, data is None)]
     rules += [rule for head in network.heads for rule in _head_keys(head, network)]
+    rules += [(layer.section, LAYER_KEYS, "in darkpy") for layer in network.layers]
     for section, keys, when in rules:
         for key in keys.split():
             if section.is_set(key, NEUTRAL_VALUES.get(key, 0)):
