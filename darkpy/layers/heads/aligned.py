@@ -116,12 +116,12 @@ def _teach(
     objectness, wanted = head.squash(values[:, 4]), np.zeros(len(values), np.float32)
     wanted[slots] = targets
     steps[:, 4] = wanted - objectness
-    cost = _cross_entropy(objectness, wanted).sum()
+    cost = float(_cross_entropy(objectness, wanted).sum())
 
     likelihoods, weights = head.squash(values[slots, 5:]), targets[:, None]
     labels = objects[:, 4:] == np.arange(head.classes)
     steps[slots, 5:] = weights * (labels - likelihoods)
-    cost += (weights * _cross_entropy(likelihoods, labels)).sum()
+    cost += float((weights * _cross_entropy(likelihoods, labels)).sum())
 
     pixels = np.array(input_size * 2)  # distances and shapes are those that the network sees
     boxes = _boxes(head, values, slots) * pixels
@@ -131,11 +131,11 @@ def _teach(
     centre_slopes = slopes[:, :2] * head.options.scale_x_y * pixels[:2] / head.grid
     size_slopes = boxes[:, 2:] * (2 * (1 - squashed[:, 2:]) if head.options.new_coords else 1)
     steps[slots, :4] = BOX_WEIGHT * weights * gradient * np.hstack([centre_slopes, size_slopes])
-    cost += BOX_WEIGHT * targets @ (1 - closeness)
+    cost += BOX_WEIGHT * float((targets * (1 - closeness)).sum())
 
     if head.activated:  # the layer before has the sigmoid, and will multiply by its slope
         steps /= np.maximum(values * (1 - values), TINY)
-    return float(cost)
+    return cost
 
 
 def _cross_entropy(chances: Array, wanted: NDArray[np.generic]) -> Array:
