@@ -66,7 +66,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_layers(name):
+def test_layers(each_width, name):
     check(net(12, 10) + conv(36, activation="tanh") + LAYERS[name], batch=3, threads=3)
 
 
@@ -82,7 +82,7 @@ RECURRENT = {
 
 
 @pytest.mark.parametrize("name", RECURRENT)
-def test_gradients_through_time(name):
+def test_gradients_through_time(each_width, name):
     check(net(6, 5) + "time_steps=4" + conv(4, activation="tanh") + RECURRENT[name], batch=20)
 
 
@@ -122,7 +122,7 @@ def test_fused_layers_are_one_step(layers, plan):
     assert [label for _, labels in lowered for label in labels] == plan.split()
 
 
-def test_pool_indices():
+def test_pool_indices(each_width):
     model, _ = model_of(net(9, 7, 20) + "[max] size=3 stride=2 indices=1")
     x = np.random.default_rng(0).integers(4, size=(2, 20, 7, 9)).astype(np.float32)
     padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)], constant_values=-1)
@@ -140,7 +140,7 @@ def test_spatial_softmax():
 
 
 @pytest.mark.parametrize("groups", [1, 6])
-def test_xnor_passes_gradients_straight_through(groups):
+def test_xnor_passes_gradients_straight_through(each_width, groups):
     """It trains as a plain layer would on the signs, and only inputs within 1 learn."""
     first = net(7, 5) + conv(6, activation="linear")
     binary, plain = (
@@ -170,7 +170,7 @@ def test_xnor_passes_gradients_straight_through(groups):
     assert deltas[bias] @ a + (deltas[weights] * b).sum() == pytest.approx(slope, rel=1e-3)
 
 
-def test_dropblock_drops_one_growing_square_from_a_channel():
+def test_dropblock_drops_one_growing_square_from_a_channel(each_width):
     layers = conv(200, 1, activation="logistic") + "[dropout] dropblock=1 dropblock_size_abs=6"
     network = network_from(net(16, 12) + layers + " probability=.15")
     rng = np.random.default_rng(0)

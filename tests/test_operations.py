@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("checked")
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_activations(name):
+def test_activations(each_width, name):
     spread = "[upsample] stride=1 scale=3"  # past every bend
     check(
         net(7, 5) + conv(19, 1, activation="linear") + spread + f" [activation] activation={name}"
@@ -67,7 +67,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_layers(name):
+def test_layers(each_width, name):
     check(net(13, 11) + conv(18) + LAYERS[name], batch=3)
 
 
@@ -79,7 +79,7 @@ def test_sizes_around_the_tile_at_each_vector_width(each_width, width):
     check(net(width, 1) + "".join(layers) + conv(65, 3, "groups=65") + conv(3, 1), batch=1)
 
 
-def test_crop_feeds_the_first_convolution():
+def test_crop_feeds_the_first_convolution(each_width):
     check(net(15, 12) + "[crop] crop_width=10 crop_height=7" + conv(5))
 
 
@@ -119,7 +119,7 @@ WINOGRAD = (
 
 @pytest.mark.parametrize("weights_first", [False, True])
 @pytest.mark.parametrize("size", [4, 5, 6])
-def test_winograd(force_winograd, size, weights_first):
+def test_winograd(each_width, force_winograd, size, weights_first):
     force_winograd(size, weights_first)
     labels = check(net(22, 14) + WINOGRAD, batch=3)
     assert {f"winograd plain{size} weight gradient", "winograd down4", "winograd up4"} <= labels
@@ -173,7 +173,7 @@ def test_random_graphs(layers, threads):
     check(net(12, 8) + layers + conv(3), batch=3, threads=threads)
 
 
-def test_dropout_scales_survivors_and_masks_their_gradient():
+def test_dropout_scales_survivors_and_masks_their_gradient(each_width):
     network = network_from(
         net(40, 30) + conv(20, 1, activation="linear") + "[dropout] probability=.3"
     )

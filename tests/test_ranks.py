@@ -48,14 +48,15 @@ def test_two_ranks_give_one_processs_weights_and_scores(tmp_path, shapes):
     assert scores["best"] == pytest.approx(darkpy.evaluate(cfg, shapes, alone.final)["best"], 1e-4)
 
 
-def test_statistics_inside_a_loop_and_more_subdivisions(tmp_path):
+def test_statistics_inside_a_loop_and_more_subdivisions(tmp_path, device):
     (tmp_path / "t.txt").write_text("to be or not to be " * 50)
     layers = "[lstm] output=8 batch_normalize=1 [conn] output=128 activation=linear [softmax]"
     start = "[net] inputs=128 batch=8 time_steps=3 max_batches=4"
     cfg = write_cfg(tmp_path / "t.cfg", f"{start} subdivisions=2 {layers}")
     darkpy.train(cfg, tmp_path / "t.txt", out=tmp_path / "one", threads=1)
     write_cfg(cfg, f"{start} {layers}")
-    finished(2, "train", cfg, tmp_path / "t.txt", "--out", tmp_path / "two")
+    engine = "--device", device, "--precision", "float32"
+    finished(2, "train", cfg, tmp_path / "t.txt", "--out", tmp_path / "two", *engine)
     assert_same_weights(tmp_path / "one", tmp_path / "two")
 
 
