@@ -131,7 +131,9 @@ class Writer:
             return
         self.tape.scope, scores = "nms", scores.transpose(0, 2, 1)
         if (exponent := network.heads[-1].nms_exponent) and thresholds[1]:
-            rows = suppression.by_diou(boxes, scores, network.classes, *thresholds, exponent)
+            rows = suppression.by_diou(
+                boxes, scores, (network.classes, count), *thresholds, exponent
+            )
         else:
             rows = suppression.by_iou(boxes, scores, *thresholds)
         kept: Any = suppression.boxes_at(boxes, rows)

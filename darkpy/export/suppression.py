@@ -20,17 +20,21 @@ def by_iou(boxes: Tensor, scores: Tensor, thresh: float, nms: float) -> Tensor:
 
 
 def by_diou(
-    boxes: Any, scores: Any, classes: int, thresh: float, nms: float, exponent: float
+    boxes: Any, scores: Any, shape: tuple[int, int], thresh: float, nms: float, exponent: float
 ) -> Any:
-    """ONNX has no operator for it. The rows come best first.
+    """ONNX has no operator for it. The rows come best first. `shape` is (classes, slots).
 
     Taking one box at a time would cost the candidates times the boxes kept. Instead, the pairs of
     slots that overlap too much are found once for all classes, and then all settled together.
     """
-    slots = _where(scores.max(1) > thresh).transpose(1, 0)  # [slots, (image, slot)]
-    table = scores.transpose(0, 2, 1).call("GatherND", slots)  # [slots, classes]
-    images = _floats(slots[..., :1].reshape(-1))
-    one, other = _overlapping_pairs(boxes.call("GatherND", slots), images, nms, exponent)
+    classes, slot_count = shape[0], np.array(shape[1])
+    # OpenCV 5 cannot work on nothing, so two equal boxes make up one more image. They score 2.
+    table: Any = scores.transpose(0, 2, 1).reshape(-1, classes)
+    table = np.concatenate([table, np.full((2, classes), 2.0)], axis=0)
+    boxes = np.concatenate([boxes.reshape(-1, 4), np.full((2, 4), 0.5)], axis=0)
+    slots = _where(table.max(1) > thresh).reshape(-1)  # counting through all the images
+    table, images = table.take(slots), _floats(slots / slot_count)
+    one, other = _overlapping_pairs(boxes.take(slots), images, nms, exponent)
 
     # A candidate is a slot and a class, numbered as in the flattened table.
     above, flat, width = table > thresh, table.reshape(-1), np.array(classes)
@@ -41,10 +45,11 @@ def by_diou(
     winners: Any = np.where(a_wins, a, b)
     kept = _where(_settle(_floats(above.reshape(-1)), winners, a + b - winners) > 0).reshape(-1)
 
-    kept = kept.take(_order(flat.take(kept), largest_first=True)).reshape(-1, 1)
-    places = slots.take((kept / width).reshape(-1))
-    columns = [places[..., :1], kept.call("Mod", width), places[..., 1:]]
-    return np.concatenate(columns, axis=1)
+    kept = kept.take(_order(flat.take(kept), largest_first=True))
+    places = slots.take(kept / width)
+    columns = places / slot_count, kept.call("Mod", width), places.call("Mod", slot_count)
+    rows: Any = np.concatenate([column.reshape(-1, 1) for column in columns], axis=1)
+    return rows.take(_where(flat.take(kept) < 2).reshape(-1))
 
 
 def boxes_at(boxes: Tensor, rows: Tensor) -> Tensor:
@@ -95,16 +100,15 @@ def _settle(candidates: Any, winners: Any, losers: Any) -> Any:
 
     Each round settles at least one more link of every chain of winners and losers.
     """
-    outer = candidates, winners, losers
+    outer = candidates, winners, losers.reshape(-1, 1)
 
     def one_round(turn: Any, kept: Any) -> list[Any]:
         candidates, winners, losers = _inside(turn.tape, outer)
-        now: Any = candidates.call(
-            "ScatterElements", losers, 1 - kept.take(winners), reduction="min"
-        )
+        now: Any = candidates.call("ScatterND", losers, 1 - kept.take(winners), reduction="min")
         return [np.square(now - kept).sum(0) > 0, now]
 
-    return _loop(candidates.tape, one_round, TensorProto.FLOAT, [(candidates, [None])])[0]
+    first = np.square(candidates)  # a copy, since OpenCV 5 overwrites a loop's first values
+    return _loop(candidates.tape, one_round, TensorProto.FLOAT, [(first, [None])])[0]
 
 
 def _loop(
