@@ -33,7 +33,7 @@ class Block(NamedTuple):
         filters, *window = self.op.weights.shape
         inputs = filters * math.prod(window[1:]) if self.op.transposed else math.prod(window)
         flipped = not connected and section.flag("flipped")
-        weights = Stored(self.op.weights, 0, math.sqrt(2 / inputs), flipped=flipped)
+        weights = Stored(self.op.weights, spread=math.sqrt(2 / inputs), flipped=flipped)
         norm = norm_entries(section, self.norm) if self.norm else []
         ordered = [weights._replace(flipped_in_2015=True), *norm] if connected else [*norm, weights]
         most = section.integer("numload", 0, 0, self.biases.shape[0])
@@ -94,7 +94,12 @@ def convolution_over(
     y, x = windows
     weights = net.parameter("weights", filters, channels // groups, y.size, x.size, block=name)
     return ops.Convolution(
-        weights, None, (y.stride, x.stride), (y.before, x.before), y.dilation, groups
+        weights,
+        bias=None,
+        stride=(y.stride, x.stride),
+        padding=(y.before, x.before),
+        dilation=y.dilation,
+        groups=groups,
     )
 
 

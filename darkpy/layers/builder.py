@@ -143,7 +143,7 @@ class Builder:
         """By a fixed [outputs, channels] matrix."""
         weights = self.constant("constant", np.asarray(matrix)[:, :, None, None])
         shape = x.shape._replace(channels=weights.shape[0])
-        return self.emit(ops.Convolution(weights, None), x, shape=shape)
+        return self.emit(ops.Convolution(weights, bias=None), x, shape=shape)
 
     def learned(self, role: str, shape: Shape, mean: float = 0, spread: float = 0) -> Value:
         parameter = self.parameter(role, *shape, block="map")

@@ -52,11 +52,13 @@ def _weighted(section: Section, net: Builder, inputs: list[Value]) -> list[Value
     if norm == "softmax":
         weights = net.emit(ops.ChannelNorm("shifted"), weights)
     elif norm != "none":
-        excess = net.emit(ops.Activation("leaky", 0, 1, -LEAST_WEIGHT), weights)
+        excess = net.emit(ops.Activation("leaky", slope=0, shift=-LEAST_WEIGHT), weights)
         floored = net.emit(replace(ops.LINEAR, shift=LEAST_WEIGHT), excess)
         weights = net.emit(ops.ChannelNorm("rectified"), floored)
     if kind != "per_channel":
-        weights = net.emit(ops.Upsample((channels, 1), 1), weights, shape=Shape(count, channels))
+        weights = net.emit(
+            ops.Upsample((channels, 1), scale=1), weights, shape=Shape(count, channels)
+        )
     scaled = []
     for x, factors in zip(inputs, net.split(net.flatten(weights), count), strict=True):
         x = net.take(x, x.shape._replace(channels=min(x.shape.channels, channels)))
@@ -77,7 +79,7 @@ def _add(
         steps.append(max(1, one.width // other.width))
     shared = Shape(*map(min, x.shape, source.shape, strict=False))
     parts = (
-        net.take(value, shared, 0, step) for value, step in zip((x, source), steps, strict=True)
+        net.take(value, shared, step=step) for value, step in zip((x, source), steps, strict=True)
     )
     change = net.emit(ops.Add(alpha - 1, beta), *parts)
     if shared != x.shape:

@@ -21,7 +21,7 @@ def _window(section: Section, axis: str, inputs: int) -> Window:
 
 def _whole(inputs: int) -> Window:
     """One that leaves its axis as it is."""
-    return Window(inputs, 1, 1, 0, 0)
+    return Window(inputs, size=1, stride=1, before=0, after=0)
 
 
 def _tiles(w: Window) -> bool:
@@ -87,7 +87,7 @@ def maxpool(section: Section, net: Builder) -> Value:
             raise section.error("indices", "needs a plain pool over at most 2**24 pixels")
         index = net.emit(ops.MaxIndex(_max_pool(*windows)), x, y, shape=y.shape, dtype=np.int64)
         net.extras["indices", net.index] = index
-    return _with_depth(section, net, blur(section, net, y, strided), None)
+    return _with_depth(section, net, blur(section, net, y, strided), count_padding=None)
 
 
 def _channel_maxima(section: Section, net: Builder, x: Value) -> Value:
@@ -120,7 +120,8 @@ def maxout(section: Section, net: Builder) -> Value:
     x, members = net.previous(section), section.integer("groups", 2, 1)
     if x.shape.channels % members:
         raise section.error("groups", f"must divide the {x.shape.channels} channels")
-    return _along_depth(net, x, Window(members, members, members, 0, 0), None)
+    window = Window(members, size=members, stride=members, before=0, after=0)
+    return _along_depth(net, x, window, count_padding=None)
 
 
 def spp(section: Section, net: Builder) -> Value:
@@ -146,11 +147,11 @@ def _bin_maxima(net: Builder, x: Value, bins: list[list[range]]) -> Value:
     windows, axes = [], []
     for inputs, axis in zip(x.shape[1:], bins, strict=True):
         size, stride = max(map(len, axis)), axis[1].start if axis[1:] else inputs
-        window = Window(inputs, size, max(stride, 1), 0, 0)
+        window = Window(inputs, size, max(stride, 1), before=0, after=0)
         positions = list(range(inputs))
         if window.cells() != axis:  # repeat each bin's last cell until all are as long
             positions = [b[min(i, len(b) - 1)] for b in axis for i in range(size)]
-            window = Window(len(positions), size, size, 0, 0)
+            window = Window(len(positions), size, stride=size, before=0, after=0)
         windows.append(window)
         axes.append(positions)
     if axes != [list(range(inputs)) for inputs in x.shape[1:]]:

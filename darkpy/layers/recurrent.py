@@ -25,7 +25,7 @@ class Cell:
         section.refuse("numload")
         self.section, self.net, self.convolutional = section, net, convolutional
         self.x = net.previous(section) if convolutional else net.flatten(net.previous(section))
-        self.windows, self.groups = [Window(1, 1, 1, 0, 0)] * 2, 1
+        self.windows, self.groups = [Window(1, size=1, stride=1, before=0, after=0)] * 2, 1
         self.entries: dict[str, list[Stored]] = {}
         if convolutional:
             padded = "hidden_filters" in section.options or "output_filters" in section.options
@@ -101,7 +101,7 @@ def gru(section: Section, net: Builder) -> Value:
         recalled = cell.blocks("Wh", net.emit(ops.Multiply(), reset, before), outputs)
     squash = "tanh" if section.flag("tanh") else "logistic"
     candidate = apply_named(net, net.emit(ops.Add(), recalled, fed_candidate), squash)
-    kept = net.emit(ops.Multiply(), update, net.emit(ops.Add(1, -1), before, candidate))
+    kept = net.emit(ops.Multiply(), update, net.emit(ops.Add(beta=-1), before, candidate))
     state = net.emit(ops.Add(), kept, candidate)
     cell.carry("h", state)
     cell.store("Uz Ur Uh Wz Wr Wh", "Wz Wr Wh Uz Ur Uh")

@@ -81,7 +81,7 @@ def _shared(section: Section, net: Builder, own: blocks.Block) -> blocks.Block:
 def connected(section: Section, net: Builder) -> Value:
     x = net.flatten(net.previous(section))
     outputs = section.integer("output", 1, 1)
-    op = ops.Convolution(net.parameter("weights", outputs, x.shape.channels, 1, 1), None)
+    op = ops.Convolution(net.parameter("weights", outputs, x.shape.channels, 1, 1), bias=None)
     block = blocks.new_block(section, net, op)
     net.stored += block.stored(section, connected=True)
     return activate(section, net, block.apply(net, x, Shape(outputs)), "logistic")
@@ -97,7 +97,9 @@ def deconvolutional(section: Section, net: Builder) -> Value:
     if min(shape) < 1:
         raise section.error("padding", f"leaves nothing of the {x.shape} input")
     weights = net.parameter("weights", x.shape.channels, filters, size, size)
-    op = ops.Convolution(weights, None, (stride, stride), (padding, padding), transposed=True)
+    op = ops.Convolution(
+        weights, bias=None, stride=(stride, stride), padding=(padding, padding), transposed=True
+    )
     block = blocks.new_block(section, net, op)
     net.stored += block.stored(section, connected=False)
     return activate(section, net, block.apply(net, x, shape), "logistic")
@@ -115,12 +117,14 @@ def local(section: Section, net: Builder) -> Value:
     positions, depth = shape.height * shape.width, x.shape.channels * size * size
     biases = net.learned("biases", shape)
     weights = net.parameter("weights", positions * filters, depth, 1, 1)
-    net.stored.append(Stored(weights, 0, math.sqrt(2 / depth)))
+    net.stored.append(Stored(weights, spread=math.sqrt(2 / depth)))
     net.count_table(sum(window.entries for window in windows))
     axes = (picks([i for cells in w.cells() for i in cells], w.inputs) for w in windows)
     view = x.shape.channels, shape.height, size, shape.width, size
     patches = net.permute(net.resample(x, *axes), view, (1, 3, 0, 2, 4), positions * depth)
-    y = net.emit(ops.Convolution(weights, None, groups=positions), patches, shape=Shape(shape.size))
+    y = net.emit(
+        ops.Convolution(weights, bias=None, groups=positions), patches, shape=Shape(shape.size)
+    )
     y = net.emit(ops.Add(), net.permute(y, (positions, filters), (1, 0), *shape), biases)
     return activate(section, net, y, "logistic")
 

@@ -2,8 +2,8 @@
 
 import contextlib
 import gc
-import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,7 +13,8 @@ from torch import Tensor
 from darkpy.backends.torch.queues import Queue, Work
 from darkpy.errors import DarkpyError
 
-_RECORDING = threading.Lock()  # PyTorch allows one capture at a time in a process
+# PyTorch allows one capture at a time, and each thread would time cuDNN's algorithms afresh.
+_RECORDER = ThreadPoolExecutor(1, "darkpy-recorder")
 
 
 def choose_card(numbers: Sequence[int], local_rank: int | None) -> torch.device:
@@ -52,7 +53,10 @@ class CudaQueue(Queue):
 
     def record(self, *works: Work) -> list[Work]:
         """The graphs share memory, so they must be repeated in this order."""
-        with _RECORDING, _settings(self.exact), torch.cuda.device(self.device):
+        return _RECORDER.submit(self._capture, works).result()
+
+    def _capture(self, works: Sequence[Work]) -> list[Work]:
+        with _settings(self.exact), torch.cuda.device(self.device):
             # Streams are lent round from a pool for each priority. No queue uses this pool.
             stream = torch.cuda.Stream(self.device, priority=-1)
             torch.cuda.synchronize()
@@ -83,7 +87,7 @@ def _settings(exact: bool) -> Iterator[None]:
     collecting = gc.isenabled()
     gc.disable()  # freeing an old graph would spoil the capture
     cudnn.benchmark = True
-    cudnn.conv.fp32_precision = products.fp32_precision = "ieee" if exact else "tf32"
+    cudnn.conv.fp32_precision, products.fp32_precision = "ieee" if exact else "tf32", "ieee"
     try:
         yield
     finally:

@@ -119,6 +119,11 @@ def upsample(context: Context, node: Node[ops.Upsample], x: Tensor) -> Tensor:
     return repeated
 
 
+def picked(x: Tensor, axis: int, places: Tensor) -> Tensor:
+    """As indexing `axis` with `places`, but with a backward that need not sort them."""
+    return x.index_select(axis, places.flatten()).unflatten(axis, places.shape)
+
+
 def _tap_tables(taps: ops.Taps) -> list[np.ndarray]:
     """Places and weights as [outputs, taps]. Short rows are filled with weights of zero."""
     shape = len(taps), max(1, *map(len, taps))
@@ -133,8 +138,8 @@ def resample(context: Context, node: Node[ops.Resample], x: Tensor) -> Tensor:
     rows, row_weights, columns, column_weights = context.tables(
         node, lambda: _tap_tables(node.op.rows) + _tap_tables(node.op.columns)
     )
-    x = (x[:, :, rows] * row_weights[:, :, None]).sum(3)
-    return (x[:, :, :, columns] * column_weights).sum(4)
+    x = (picked(x, 2, rows) * row_weights[:, :, None]).sum(3)
+    return (picked(x, 3, columns) * column_weights).sum(4)
 
 
 def take(context: Context, node: Node[ops.Take], x: Tensor) -> Tensor:
@@ -190,7 +195,7 @@ def softmax(context: Context, node: Node[ops.Softmax], x: Tensor) -> Tensor:
         index = group[:, None, None].expand_as(scaled)
         peaks = by_group.scatter_reduce(1, index, scaled.detach(), "amax", include_self=False)
         powers = (scaled - peaks[:, group]).exp()
-        y = powers / by_group.index_add(1, group, powers)[:, group]
+        y = powers / picked(by_group.index_add(1, group, powers), 1, group)
     return straight_through(y, x) if node.op.feeds_loss else y
 
 
