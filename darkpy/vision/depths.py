@@ -57,9 +57,10 @@ def _has_16_bit_colour(image: Image.Image) -> bool:
 def _colour_samples(image: Image.Image, file: IO[bytes]) -> NDArray[Any]:
     """Pillow keeps each sample's high byte. Told the opposite byte order, it gives the low one."""
     samples = np.asarray(image)[..., :3].astype(np.uint32) << 8
-    if file.closed:  # the caller opened the image, and Pillow has closed its file
+    path = getattr(image, "filename", "")  # Pillow closes a file that it opened, once it is read
+    if file.closed and not os.path.isfile(path):
         return samples
-    again = Image.open(file, formats=[str(image.format)])
+    again = Image.open(path if file.closed else file, formats=[str(image.format)])
     layout, _, order = _raw_mode(again.tile[0]).partition(";16")
     swapped = "RGBA" if layout == "LA" else f"{layout};16{'L' if order == 'B' else 'B'}"
     again.tile = [

@@ -65,11 +65,11 @@ def read_image(
         return _from_pillow(image, channels, name)
 
 
-def _opened(source: Any) -> contextlib.AbstractContextManager[IO[bytes]]:
-    """The bytes of an image file."""
+def _opened(source: Any) -> contextlib.AbstractContextManager[Any]:
+    """What Pillow opens. Given a path, it imports only the one decoder that the ending suggests."""
     if isinstance(source, str | os.PathLike):
         admit_input(source, ImageError)
-        return open(source, "rb")
+        return contextlib.nullcontext(source)
     if isinstance(source, bytes | bytearray | memoryview):
         return io.BytesIO(source)
     if hasattr(source, "read") and not isinstance(source, io.TextIOBase):
