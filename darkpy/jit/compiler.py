@@ -13,7 +13,7 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import config
+from numba.core import codegen, config
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
@@ -41,6 +41,23 @@ def our_numba_settings() -> Iterator[None]:
             yield
         finally:
             vars(config).update(theirs)
+
+
+def skip_numbas_own_code() -> None:
+    """For a process that only compiles: Numba's own machine code would never be run.
+
+    Making it takes a tenth of the time, and fails if the kernel is for another processor.
+    """
+    cpu_target.target_context.refresh()  # which compiles and calls its own runtime
+    for owner, method in (
+        (codegen.CPUCodeLibrary, "_optimize_functions"),
+        (codegen.CPUCodeLibrary, "_optimize_final_module"),
+        (codegen.JITCodeLibrary, "_finalize_specific"),
+        (codegen.JITCPUCodegen, "_add_module"),
+        (codegen.JITCPUCodegen, "set_env"),
+    ):
+        assert hasattr(owner, method)
+        setattr(owner, method, lambda *_: None)
 
 
 def numba_type(kind: Any) -> Any:
@@ -88,6 +105,12 @@ def entry_point(compiled: Any, kinds: list[Any]) -> ir.Module:
 
 def compile_kernel(module_name: str, name: str, variant: tuple[Any, ...], target: Target) -> Any:
     """Return the kernel's argument kinds and its object code."""
+    kinds, module, machine = optimised_module(module_name, name, variant, target)
+    return kinds, machine.emit_object(module)
+
+
+def optimised_module(module_name: str, name: str, variant: tuple[Any, ...], target: Target) -> Any:
+    """The kernel's argument kinds, its LLVM module, and what turns that into code or assembly."""
     with our_numba_settings():
         kernel = getattr(importlib.import_module(module_name), name)
         if variant:
@@ -112,4 +135,4 @@ def compile_kernel(module_name: str, name: str, variant: tuple[Any, ...], target
     if foreign:
         raise RuntimeError(f"{name} needs {sorted(foreign)}, which cached code cannot call")
     kinds = [kind if isinstance(kind, str) else list(kind) for kind in kernel.argument_kinds]
-    return kinds, machine.emit_object(module)
+    return kinds, module, machine

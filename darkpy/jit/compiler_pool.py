@@ -152,8 +152,10 @@ else:
 
 def serve(handle: int) -> None:
     """Say which Python this is and what it compiles for, then answer until stdin closes."""
+    from darkpy.jit import compiler
     from darkpy.jit.language import TARGET
 
+    compiler.skip_numbas_own_code()
     with open(_received(handle), "wb") as replies:
         _send((sys.version, TARGET), replies)
         while kernel := _next_message(sys.stdin.buffer):
