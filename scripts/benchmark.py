@@ -9,6 +9,7 @@ import contextlib
 import os
 import re
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -22,9 +23,27 @@ import numpy as np
 FASTEST = "yolo-fastest-1.1"
 FORWARD = FASTEST, "darknet19", "yolov3-tiny", "yolov4-tiny", "yolov7-tiny", "yolov3", "yolov4"
 TRAINING = "yolov4-tiny", "yolov3-tiny", FASTEST, "darknet19"
-ENGINES = "darkpy", "openvino", "onnxruntime", "ncnn", "opencv"
+SHAPES = (  # each with its width, height and any fixed number of threads
+    (FASTEST, 64, 64, None),
+    (FASTEST, 1280, 736, None),
+    (FASTEST, 320, 320, 1),
+    ("yolov4-tiny", 1280, 736, None),
+    ("yolov4-tiny", 416, 416, 1),
+    ("resnet50", 256, 256, None),
+    ("densenet201", 256, 256, None),
+)
+EXACT = "ONNX Runtime"  # errors are measured from its results
+DARKPY = "darkpy", "darkpy float32", "darkpy int8"
+FLOAT32 = "OpenVINO float32", EXACT, "ncnn", "OpenCV"
+UNCALIBRATED = "OpenVINO", "ncnn bfloat16", *FLOAT32
+CALIBRATED = ("OpenVINO int8",)
+COMPARISONS = {
+    "`auto`, over the fastest peer that needs no calibration": ("darkpy", UNCALIBRATED),
+    "`int8`, over the fastest peer of all": ("darkpy int8", UNCALIBRATED + CALIBRATED),
+    "`float32`, over the fastest peer in float32": ("darkpy float32", FLOAT32),
+}
 PEERS = Path(__file__).resolve().parent / "peers"
-PARTS = "forward", "training", "folder", "video", "script", "start", "ranks"
+PARTS = "forward", "shapes", "training", "folder", "video", "script", "start", "ranks"
 BATCH = 16
 
 
@@ -32,6 +51,20 @@ class Finished(NamedTuple):
     output: str
     seconds: float
     peak_mib: float
+
+
+class Timing(NamedTuple):
+    ms: float
+    error: float | None  # its root mean square, over the outputs' standard deviation
+    peak_mib: float
+
+    def __str__(self):
+        digits = max(0, 2 - int(np.log10(self.ms)))
+        return f"{self.ms:.{digits}f}" + (f" ({self.error:.0e})" if self.error else "")
+
+
+def speed_up(timings, ours, rivals):
+    return min(timings[rival].ms for rival in rivals) / timings[ours].ms
 
 
 def run(*arguments, launcher=(), **environment):
@@ -49,6 +82,17 @@ def run(*arguments, launcher=(), **environment):
 
 def images_a_second(training):
     return float(re.findall(r"([\d.]+) images/s", training.output)[-1])
+
+
+def torch_settings():
+    """Emulated bfloat16 takes minutes a step, so it is tried only where the processor has it."""
+    has_bfloat16 = run("-c", HAS_BFLOAT16).output.split()[-1] == "True"
+    extras = ("bfloat16",) * has_bfloat16
+    return [
+        ("contiguous_format", *extras),
+        ("channels_last", *extras),
+        ("channels_last", "compile", *extras),
+    ]
 
 
 def row(*cells):
@@ -91,23 +135,48 @@ class Benchmark:
     def opencv(self, *arguments):
         return run(PEERS / "opencv_detect.py", *arguments, self.threads)
 
+    def time_engines(self, files, engines, threads):
+        """Each runs in processes of its own, in turn with the others. Its best median counts."""
+        times, peaks = dict.fromkeys(engines, np.inf), {}
+        for engine in engines * self.rounds:
+            done = run(PEERS / "measure.py", "forward", engine, *files, threads, engine)
+            times[engine] = min(times[engine], float(done.output.split()[-1]))
+            peaks[engine] = done.peak_mib
+        exact, timings = np.load(f"{EXACT}.npy"), {}
+        for engine in engines:
+            error = None
+            if engine not in (EXACT, "OpenCV"):  # OpenCV decodes its heads
+                error = np.sqrt(np.mean((np.load(f"{engine}.npy") - exact) ** 2)) / np.std(exact)
+            timings[engine] = Timing(times[engine], error, peaks[engine])
+        if not timings["darkpy"].error < 2e-3:
+            sys.exit(f"{files[0]}: darkpy and {EXACT} disagree")
+        return timings
+
     def forward(self):
-        table("Forward pass, ms", *ENGINES, "speed-up", "peak MiB: darkpy, least of the peers")
-        ratios = {}
-        for name in FORWARD:
-            files, times, peaks = self.model(name), dict.fromkeys(ENGINES, np.inf), {}
-            for engine in ENGINES * self.rounds:
-                done = run(PEERS / "measure.py", "forward", engine, *files, self.threads, engine)
-                times[engine] = min(times[engine], float(done.output.split()[-1]))
-                peaks[engine] = done.peak_mib
-            ours, theirs = np.load("darkpy.npy"), np.load("onnxruntime.npy")
-            if not np.std(ours - theirs) < 1e-3 * np.std(theirs):
-                sys.exit(f"{name}: darkpy and ONNX Runtime disagree")
-            ratios[name] = min(times[peer] for peer in ENGINES[1:]) / times["darkpy"]
-            memory = f"{peaks.pop('darkpy'):.0f}, {min(peaks.values()):.0f}"
-            row(name, *(f"{ms:.3g}" for ms in times.values()), f"{ratios[name]:.2f}x", memory)
-        print(f"\nGeometric mean {np.exp(np.log(list(ratios.values())).mean()):.2f}x")
-        return ratios
+        engines = *DARKPY, *UNCALIBRATED, *CALIBRATED
+        found = [self.time_engines(self.model(name), engines, self.threads) for name in FORWARD]
+        table("Forward pass, ms (error)", *FORWARD)
+        for engine in engines:
+            row(engine, *(timings[engine] for timings in found))
+        table("Speed-up", *FORWARD, "Geometric mean")
+        for title, (ours, rivals) in COMPARISONS.items():
+            ratios = [speed_up(timings, ours, rivals) for timings in found]
+            row(title, *(f"{r:.2f}x" for r in (*ratios, statistics.geometric_mean(ratios))))
+        table("Peak MiB", *FORWARD)
+        for title, group in *((e, [e]) for e in DARKPY), ("The least of the peers", UNCALIBRATED):
+            row(title, *(f"{min(timings[e].peak_mib for e in group):.0f}" for timings in found))
+        ratios = [speed_up(timings, "darkpy", UNCALIBRATED) for timings in found]
+        return dict(zip(FORWARD, ratios, strict=True))
+
+    def shapes(self):
+        table("Other shapes", "darkpy, ms", "Over the fastest peer that needs no calibration")
+        for name, width, height, threads in SHAPES:
+            files, threads = self.model(name, width=width, height=height), threads or self.threads
+            timings = self.time_engines(files, ("darkpy", *UNCALIBRATED), threads)
+            title = f"{name} at {width}x{height}" + " on one thread" * (threads == 1)
+            ratio = speed_up(timings, "darkpy", UNCALIBRATED)
+            row(title, f"{timings['darkpy'].ms:.3g}", f"{ratio:.2f}x")
+        return {}
 
     def write_data_sets(self):
         rng, images = np.random.default_rng(0), sorted(self.photos.glob("*.jpg"))
@@ -132,8 +201,8 @@ class Benchmark:
             ours = self.darkpy("train", cfg, data, "--minutes", 0.2)
             speed = images_a_second(ours)
             steps = [
-                run(PEERS / "measure.py", "torch_step", cfg, BATCH, self.threads, layout)
-                for layout in ("contiguous_format", "channels_last")
+                run(PEERS / "measure.py", "torch_step", cfg, BATCH, self.threads, *settings)
+                for settings in torch_settings()
             ]
             theirs = max(float(step.output.split()[-1]) for step in steps)
             ratios[name] = speed / theirs
@@ -218,6 +287,7 @@ class Benchmark:
         return ratios
 
 
+HAS_BFLOAT16 = "import torch; print(torch.ops.mkldnn._is_mkldnn_bf16_supported())"
 WRITE_WEIGHTS = (
     "import netdesc as n, sys; n.write_random_weights(n.describe(sys.argv[1])[1], sys.argv[2])"
 )

@@ -20,10 +20,12 @@ def median_seconds(run, seconds):
 
 
 def forward(engine, cfg, weights, threads, result):
-    if engine == "darkpy":
+    if engine.startswith("darkpy"):
         import darkpy
 
-        run = darkpy.load(cfg, weights, threads=int(threads)).forward
+        _, _, precision = engine.partition(" ")
+        options = {"precision": precision} if precision else {}
+        run = darkpy.load(cfg, weights, threads=int(threads), device="cpu", **options).forward
     else:
         run = engines.INFERENCE[engine](cfg, weights, int(threads))
     x = np.random.default_rng(0).random((1, *netdesc.describe(cfg)[0]), dtype=np.float32)
@@ -31,8 +33,11 @@ def forward(engine, cfg, weights, threads, result):
     np.save(result, np.concatenate([np.ravel(output) for output in run(x)]))
 
 
-def torch_step(cfg, batch, threads, layout):
-    """Images a second for forward, a stand-in loss, backward and SGD, on one fixed batch."""
+def torch_step(cfg, batch, threads, layout, *extras):
+    """Images a second for forward, a stand-in loss, backward and SGD, on one fixed batch.
+
+    The extras are "bfloat16", for autocast, and "compile".
+    """
     import torch
 
     torch.set_num_threads(int(threads))
@@ -41,9 +46,13 @@ def torch_step(cfg, batch, threads, layout):
     optimiser = torch.optim.SGD(net.parameters(), 1e-5, momentum=0.9, weight_decay=5e-4)
     x = torch.rand(int(batch), *netdesc.describe(cfg)[0]).to(memory_format=memory_format)
 
+    run = torch.compile(net) if "compile" in extras else net
+
     def step():
         optimiser.zero_grad()
-        sum(output.square().mean() for output in net(x)).backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled="bfloat16" in extras):
+            outputs = run(x)
+        sum(output.float().square().mean() for output in outputs).backward()
         optimiser.step()
 
     print(int(batch) / median_seconds(step, 4))
