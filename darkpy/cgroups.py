@@ -38,15 +38,22 @@ def cpu_quota() -> float | None:
 
 def memory_left() -> int | None:
     """How many more bytes the process may take, if that is limited."""
-    margins = []
+    return min((left for _, left in _memory_limits()), default=None)
+
+
+def memory_limit() -> int | None:
+    return min((limit for limit, _ in _memory_limits()), default=None)
+
+
+def _memory_limits() -> Iterator[tuple[int, int]]:
+    """Each limit in bytes, with what is left of it."""
     for group in _groups("memory"):
         for limit_file, use_file, prefix in MEMORY_FILES:
             with contextlib.suppress(OSError, ValueError):  # absent, or "max"
                 limit = int((group / limit_file).read_text("ascii"))
                 if limit < NO_LIMIT:
                     used = int((group / use_file).read_text("ascii"))
-                    margins.append(max(0, limit - used + _cached_files(group, prefix)))
-    return min(margins, default=None)
+                    yield limit, max(0, limit - used + _cached_files(group, prefix))
 
 
 def _cached_files(group: Path, prefix: str) -> int:

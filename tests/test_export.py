@@ -58,7 +58,7 @@ def session_for(files, folder, heads="raw", **options):
 
 
 def assert_same_maps(files, folder):
-    model, session = darkpy.load(*files), session_for(files, folder)
+    model, session = darkpy.load(*files, precision="float32"), session_for(files, folder)
     x = np.random.default_rng(0).random((3, *model.network.graph.input.shape), np.float32)
     for theirs, ours in zip(session.run(None, {"images": x}), model.forward(x), strict=True):
         assert relative_error(theirs, ours) < 1e-4
@@ -79,7 +79,7 @@ def test_a_softmax_tree(tmp_path):
 @pytest.mark.parametrize("name", RECURRENT)
 def test_states_go_in_and_out(tmp_path, name):
     files = files_for(tmp_path, net(6, 5, 4) + RECURRENT[name])
-    model, session = darkpy.load(*files), session_for(files, tmp_path)
+    model, session = darkpy.load(*files, precision="float32"), session_for(files, tmp_path)
     feed = {i.name: np.zeros((2, *i.shape[1:]), np.float32) for i in session.get_inputs()}
     for x in np.random.default_rng(0).random((3, 2, 4, 5, 6), np.float32):
         y, *states = session.run(None, feed | {"images": x})

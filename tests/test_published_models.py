@@ -48,7 +48,7 @@ def test_detect_gives_darknets_boxes(shared, name, fit, device):
 @pytest.mark.parametrize("name", [*DETECTORS, "himax-person-160", "tiny-darknet"])
 def test_fast_algorithms_agree_with_direct_convolution(shared, name):
     cfg, weights = files_of(shared, name)
-    model = darkpy.load(cfg, weights)
+    model = darkpy.load(cfg, weights, precision="float32")
     graph = model.network.graph
     x = np.random.default_rng(0).random((1, *graph.input.shape), np.float32)
     expected = reference.forward(graph, load_arrays(model.network, weights), x)

@@ -42,7 +42,7 @@ precision_option = click.option(
     "--precision",
     type=click.Choice(["auto", "float32", "int16", "int8"]),
     default="auto",
-    help="The arithmetic of the convolutions [default: auto].",
+    help="The arithmetic of convolutions; int8 is coarser [default: auto, int16 where faster].",
 )
 engine_options = stacked(
     click.option("--threads", type=int, help="Threads to use [default: the available cores]."),

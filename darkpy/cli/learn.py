@@ -156,9 +156,18 @@ def test(arguments: tuple[str, ...], named: str | None, as_json: bool, **options
         print(f"{scores['nats']:.3f} nats a character on the last {scores['characters']:,} bytes")
     else:
         _print_scores(scores)
+        if "float32" in scores:
+            _print_cost(scores, options["precision"])
     if options["out"] and "classes" in scores:
         page = report_files.page_in(options["out"])
         print(common.printable(f"Open {page} in a browser to see the mistakes"), file=sys.stderr)
+
+
+def _print_cost(scores: dict[str, Any], precision: str) -> None:
+    key, title = ("map50", "mAP@0.5") if "map50" in scores else ("top1", "top-1")
+    rounded, exact = scores[key] or 0, scores["float32"][key] or 0
+    change = 100 * (rounded - exact)
+    print(f"In float32 {title} is {exact:.2%}, so {precision} changes it by {change:+.2f} points")
 
 
 def _print_scores(scores: dict[str, Any]) -> None:

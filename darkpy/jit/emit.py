@@ -1,6 +1,7 @@
 """LLVM instructions on float32 vectors: what the intrinsics are built from."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -23,6 +24,21 @@ def call(builder: Any, name: str, result: Any, arguments: Sequence[Value]) -> Va
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
+@contextlib.contextmanager
+def counting(builder: Any, count: Value) -> Iterator[Value]:
+    """A loop over range(count). It runs at least once, which spares the code for skipping it."""
+    before, body, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    index = builder.phi(INT64)
+    yield index
+    following = builder.add(index, INT64(1), flags=("nuw", "nsw"))
+    index.add_incoming(INT64(0), before)
+    index.add_incoming(following, builder.block)
+    builder.cbranch(builder.icmp_signed("<", following, count), body, after)
+    builder.position_at_end(after)
+
+
 def constant(value: float) -> Value:
     return VECTOR([float(value)] * LANES)
 
@@ -43,6 +59,22 @@ def maximum(builder: Any, a: Value, b: Value) -> Value:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
+def magnitude(builder: Any, x: Value) -> Value:
+    return call(builder, f"llvm.fabs.v{LANES}f32", VECTOR, [x])
+
+
+def lane_order(lanes: Iterable[int]) -> Value:
+    """For a shuffle: which lanes to take, counting through both of its operands."""
+    order = list(lanes)
+    return ir.VectorType(INT32, len(order))(order)
+
+
+def moved(builder: Any, address: Value, distance: Value) -> Value:
+    """The distance is in bytes, as strides are."""
+    start = builder.bitcast(address, cgutils.voidptr_t)
+    return builder.bitcast(builder.gep(start, [distance]), address.type)
+
+
 def load(builder: Any, address: Value) -> Value:
     return builder.load(builder.bitcast(address, VECTOR.as_pointer()), align=4)
 
@@ -58,11 +90,34 @@ def store_all(builder: Any, pairs: Sequence[tuple[Value, Value]], count: Value) 
             for value, address in pairs:
                 store(builder, address, value)
         with part:
-            limit = splat(builder, builder.trunc(count, INT32))
-            mask = builder.icmp_signed("<", INT_VECTOR(list(range(LANES))), limit)
-            for value, address in pairs:
-                arguments = [value, builder.bitcast(address, VECTOR.as_pointer()), INT32(4), mask]
-                call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), arguments)
+            (_store_masked if LANES == 16 else _store_in_pieces)(builder, pairs, count)
+
+
+def _store_masked(builder: Any, pairs: Sequence[tuple[Value, Value]], count: Value) -> None:
+    limit = splat(builder, builder.trunc(count, INT32))
+    mask = builder.icmp_signed("<", INT_VECTOR(list(range(LANES))), limit)
+    for value, address in pairs:
+        arguments = [value, builder.bitcast(address, VECTOR.as_pointer()), INT32(4), mask]
+        call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), arguments)
+
+
+def _store_in_pieces(builder: Any, pairs: Sequence[tuple[Value, Value]], count: Value) -> None:
+    """A piece for each bit of `count`. On Zen 3, AVX2's masked store takes 20 cycles."""
+    count = builder.select(builder.icmp_signed("<", count, INT64(0)), INT64(0), count)
+    values, done, size = [value for value, _ in pairs], INT64(0), LANES // 2
+    while size:
+        wanted = builder.and_(count, INT64(size))
+        is_wanted = builder.icmp_signed("!=", wanted, INT64(0))
+        low, high = (
+            [builder.shuffle_vector(x, x, lane_order(range(at, at + size))) for x in values]
+            for at in (0, size)
+        )
+        with builder.if_then(is_wanted):
+            for piece, (_, address) in zip(low, pairs, strict=True):
+                target = builder.bitcast(builder.gep(address, [done]), piece.type.as_pointer())
+                builder.store(piece, target, align=4)
+        values = [builder.select(is_wanted, *halves) for halves in zip(high, low, strict=True)]
+        done, size = builder.add(done, wanted), size // 2
 
 
 def prefetch(builder: Any, address: Value, level: int = 2) -> None:

@@ -5,10 +5,12 @@ past the end of that axis. `load` reads a whole vector, so an array whose last a
 number of vectors needs slack behind it, as the engine's buffers have.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
@@ -106,6 +108,41 @@ def minimum(typing: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
+def magnitude(typing: Any, x: Any) -> Any:
+    return vector(x), _lanewise(emit.magnitude)
+
+
+@intrinsic
+def any_lane(typing: Any, condition: Any) -> Any:
+    def combine(builder: Any, lanes: emit.Value) -> emit.Value:
+        return emit.call(builder, f"llvm.vector.reduce.or.v{LANES}i1", emit.MASK.element, [lanes])
+
+    return types.boolean(mask), _lanewise(combine)
+
+
+def _linewise(instruction: Callable[..., emit.Value]) -> Callable[..., Any]:
+    """An intrinsic that combines each vector of a tuple with one vector, or with a tuple's."""
+
+    @intrinsic
+    def apply(typing: Any, line: Any, other: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> emit.Value:
+            firsts, seconds = cgutils.unpack_tuple(builder, values[0]), [values[1]] * len(line)
+            if other != vector:
+                seconds = cgutils.unpack_tuple(builder, values[1])
+            results = [instruction(builder, *pair) for pair in zip(firsts, seconds, strict=True)]
+            return context.make_tuple(builder, line, results)
+
+        return line(line, other), generate
+
+    return apply
+
+
+times = _linewise(lambda builder, a, b: builder.fmul(a, b))
+plus = _linewise(lambda builder, a, b: builder.fadd(a, b, flags=emit.FUSABLE))
+larger = _linewise(emit.maximum)
+
+
+@intrinsic
 def floor(typing: Any, x: Any) -> Any:
     return vector(x), _lanewise(
         lambda builder, x: emit.call(builder, f"llvm.floor.v{LANES}f32", emit.VECTOR, [x])
@@ -177,6 +214,30 @@ lane_sum = _across_lanes(lambda builder, a, b: builder.fadd(a, b))
 lane_maximum = _across_lanes(emit.maximum)
 
 
+def across_each(instruction: Callable[..., emit.Value]) -> Callable[..., Any]:
+    """An intrinsic for a tuple of LANES vectors: lane i gets vector i's lanes, combined."""
+
+    def halve(builder: Any, a: emit.Value, b: emit.Value, bit: int) -> emit.Value:
+        """Lanes that have this bit get two of b's lanes, and the others two of a's."""
+        own = [lane + LANES * bool(lane & bit) for lane in range(LANES)]
+        orders = own, [lane ^ bit for lane in own]
+        pair = (builder.shuffle_vector(a, b, emit.lane_order(order)) for order in orders)
+        return instruction(builder, *pair)
+
+    @intrinsic
+    def combine(typing: Any, line: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> emit.Value:
+            vectors = cgutils.unpack_tuple(builder, values[0])
+            while len(vectors) > 1:
+                half = len(vectors) // 2
+                vectors = [halve(builder, vectors[i], vectors[i + half], half) for i in range(half)]
+            return vectors[0]
+
+        return vector(line), generate
+
+    return combine
+
+
 def _shuffled(builder: Any, vectors: list[emit.Value], lanes: list[int]) -> list[emit.Value]:
     """Vectors of these lanes, counting through all the given vectors."""
     results = []
@@ -190,24 +251,25 @@ def _shuffled(builder: Any, vectors: list[emit.Value], lanes: list[int]) -> list
     return results
 
 
-def _dealer(hands: Callable[[int], int]) -> Callable[..., Any]:
-    """An intrinsic that deals a tuple's lanes out in turn, and lays the hands end to end."""
+def _regrouper(groups: Callable[[int], int]) -> Callable[..., Any]:
+    """An intrinsic that gives a tuple's lanes to some groups in turn, and joins the groups."""
 
     @intrinsic
-    def deal(typing: Any, line: Any) -> Any:
+    def regroup(typing: Any, line: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> emit.Value:
-            count, total = hands(len(line)), LANES * len(line)
-            lanes = [lane for hand in range(count) for lane in range(hand, total, count)]
+            count, total = groups(len(line)), LANES * len(line)
+            lanes = [lane for group in range(count) for lane in range(group, total, count)]
             vectors = _shuffled(builder, cgutils.unpack_tuple(builder, values[0]), lanes)
             return context.make_tuple(builder, line, vectors)
 
         return line(line), generate
 
-    return deal
+    return regroup
 
 
-unzip = _dealer(lambda vectors: vectors)  # of n vectors, the i-th gets values i, i + n, i + 2n...
-rezip = _dealer(lambda vectors: LANES)  # its inverse
+# Of n vectors, the i-th gets values i, i + n, i + 2n and so on.
+unzip = _regrouper(lambda vectors: vectors)
+rezip = _regrouper(lambda vectors: LANES)  # its inverse
 
 
 @intrinsic
@@ -263,11 +325,15 @@ def store(typing: Any, array: Any, index: Any, value: Any) -> Any:
 
 @intrinsic
 def load_line(typing: Any, array: Any, index: Any, axis: Any, count: Any) -> Any:
-    """A tuple of `count` vectors from `index` onward along `axis`; both are constants."""
+    """A tuple of `count` vectors from `index` onward along `axis`; both are constants.
+
+    Along the last axis they follow each other; along any other they are one index apart.
+    """
+    step = emit.INT64(LANES if axis.literal_value == array.ndim - 1 else 1)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> emit.Value:
         source, start = locate(context, builder, signature, values)
-        line = [source.load(*at) for at in _along(builder, start, axis, count.literal_value)]
+        line = [source.load(*at) for at in _along(builder, start, axis, count.literal_value, step)]
         return context.make_tuple(builder, signature.return_type, line)
 
     return types.UniTuple(vector, count.literal_value)(array, index, axis, count), generate
@@ -295,17 +361,88 @@ def load_padded_line(typing: Any, array: Any, index: Any, axis: Any, count: Any,
 
 
 @intrinsic
-def prefetch_line(typing: Any, array: Any, index: Any, axis: Any, count: Any) -> Any:
-    """Start fetching what `load_line` would load. It may lie outside the array."""
+def load_swept_line(typing: Any, array: Any, index: Any, axis: Any, count: Any, step: Any) -> Any:
+    """As `load_padded_line`, for a loop along the next axis.
+
+    A position outside gets a stride of zero along that one, so all choosing precedes the loop.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> emit.Value:
+        source, start = locate(context, builder, signature, values)
+        zeros = cgutils.global_constant(builder, "zeros", emit.VECTOR(None))
+        along, swept, line = axis.literal_value, axis.literal_value + 1, []
+        for at in _along(builder, start, axis, count.literal_value, values[4]):
+            inside = builder.icmp_unsigned("<", at[along], source.shape[along])
+            with builder.if_then(inside):
+                source.address(*at)  # for its bounds check alone
+            first = source.address(*at[:swept], emit.INT64(0), *at[swept + 1 :], check=False)
+            first = builder.select(inside, first, builder.bitcast(zeros, first.type))
+            stride = builder.select(inside, source.strides[swept], emit.INT64(0))
+            address = emit.moved(builder, first, builder.mul(at[swept], stride))
+            line.append(emit.load(builder, address))
+        return context.make_tuple(builder, signature.return_type, line)
+
+    result = types.UniTuple(vector, count.literal_value)
+    return result(array, index, axis, count, types.int64), generate
+
+
+@intrinsic
+def line_starts(typing: Any, array: Any, index: Any, axis: Any, count: Any, outside: Any) -> Any:
+    """The addresses of `count` neighbours along `axis`, for a loop that runs along the last axis.
+
+    For a position outside the array it is that of `outside`, a one-dimensional array.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> emit.Value:
+        source, start = locate(context, builder, signature, values)
+        spare, starts = emit.Array(context, builder, outside, values[4]).data, []
+        for at in _along(builder, start, axis, count.literal_value):
+            position, size = at[axis.literal_value], source.shape[axis.literal_value]
+            inside = builder.icmp_unsigned("<", position, size)
+            with builder.if_then(inside):
+                source.address(*at)  # for its bounds check alone
+            starts.append(builder.select(inside, source.address(*at, check=False), spare))
+        return context.make_tuple(builder, signature.return_type, starts)
+
+    result = types.UniTuple(types.CPointer(types.float32), count.literal_value)
+    return result(array, index, axis, count, outside), generate
+
+
+def _moved(builder: Any, starts: emit.Value, offset: emit.Value) -> list[emit.Value]:
+    return [builder.gep(start, [offset]) for start in cgutils.unpack_tuple(builder, starts)]
+
+
+@intrinsic
+def load_from(typing: Any, starts: Any, offset: Any) -> Any:
+    """A tuple of the vectors that lie `offset` floats after each of `line_starts`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> emit.Value:
+        line = [emit.load(builder, address) for address in _moved(builder, *values)]
+        return context.make_tuple(builder, signature.return_type, line)
+
+    return types.UniTuple(vector, len(starts))(starts, types.int64), generate
+
+
+@intrinsic
+def store_to(typing: Any, starts: Any, offset: Any, line: Any, lanes: Any) -> Any:
+    """The reverse of `load_from`. It stores at most `lanes` lanes of each vector."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        source, start = locate(context, builder, signature, values)
-        for at in _along(builder, start, axis, count.literal_value):
-            emit.prefetch(
-                builder, builder.ptrtoint(source.address(*at, check=False), emit.INT64), 1
-            )
+        vectors, addresses = cgutils.unpack_tuple(builder, values[2]), _moved(builder, *values[:2])
+        emit.store_all(builder, list(zip(vectors, addresses, strict=True)), values[3])
 
-    return types.void(array, index, axis, count), generate
+    return types.void(starts, types.int64, line, types.int64), generate
+
+
+@intrinsic
+def prefetch_from(typing: Any, starts: Any, offset: Any) -> Any:
+    """Start fetching what `load_from` would load. It may lie anywhere."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        for address in _moved(builder, *values):
+            emit.prefetch(builder, builder.ptrtoint(address, emit.INT64), 1)
+
+    return types.void(starts, types.int64), generate
 
 
 @intrinsic
@@ -331,20 +468,48 @@ def _along(builder: Any, start: list[Any], axis: Any, count: int, step: Any = No
 @intrinsic
 def stack_vectors(typing: Any, rows: Any, columns: Any) -> Any:
     """An uninitialised [rows, columns, LANES] array on the stack; both sizes are constants."""
-    kind = types.Array(types.float32, 3, "C")
-    shape = rows.literal_value, columns.literal_value, LANES
+    kind, generate = _on_stack(rows.literal_value, columns.literal_value, LANES)
+    return kind(rows, columns), generate
+
+
+@intrinsic
+def stack_floats(typing: Any, rows: Any, columns: Any) -> Any:
+    """As `stack_vectors`, but [rows, columns], where `columns` is a multiple of LANES."""
+    kind, generate = _on_stack(rows.literal_value, columns.literal_value)
+    return kind(rows, columns), generate
+
+
+@intrinsic
+def zero_floats(typing: Any, count: Any) -> Any:
+    """A constant array of `count` zeros, a multiple of LANES."""
+
+    def memory(builder: Any, vectors: int) -> emit.Value:
+        return cgutils.global_constant(builder, "zeros", ir.ArrayType(emit.VECTOR, vectors)(None))
+
+    kind, generate = _array_in(memory, count.literal_value)
+    return kind(count), generate
+
+
+def _on_stack(*shape: int) -> tuple[Any, Callable[..., emit.Value]]:
+    return _array_in(lambda builder, size: cgutils.alloca_once(builder, emit.VECTOR, size), *shape)
+
+
+def _array_in(
+    find_memory: Callable[..., emit.Value], *shape: int
+) -> tuple[Any, Callable[..., emit.Value]]:
+    kind = types.Array(types.float32, len(shape), "C")
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> emit.Value:
-        memory = cgutils.alloca_once(builder, emit.VECTOR, shape[0] * shape[1])
+        memory = find_memory(builder, math.prod(shape) // LANES)
         array = context.make_array(kind)(context, builder)
         context.populate_array(
             array,
             data=builder.bitcast(memory, emit.FLOAT.as_pointer()),
             shape=[emit.INT64(size) for size in shape],
-            strides=[emit.INT64(4 * size) for size in (shape[1] * LANES, LANES, 1)],
+            strides=[emit.INT64(4 * math.prod(shape[axis + 1 :])) for axis in range(len(shape))],
             itemsize=4,
             meminfo=None,
         )
         return array._getvalue()
 
-    return kind(rows, columns), generate
+    return kind, generate

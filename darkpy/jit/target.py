@@ -5,6 +5,7 @@ import os
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from darkpy.errors import DarkpyError
 
@@ -20,6 +21,19 @@ class Target(NamedTuple):
     @property
     def x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def dot_products(self) -> str:
+        """The instructions that multiply small integers and add up each word's products.
+
+        "vnni" (x86) and "sdot" (Arm, for bytes only) do it in one step. "pairs" is x86 from AVX2
+        on, which needs two or three. "portable" leaves it to the compiler.
+        """
+        if "+avx512vnni" in self.features or ("+avxvnni" in self.features and self.lanes == 8):
+            return "vnni"
+        if self.x86:
+            return "pairs" if self.lanes > 4 else "portable"
+        return "sdot" if "+dotprod" in self.features else "portable"
 
     @property
     def panel_vectors(self) -> int:
@@ -50,7 +64,14 @@ def _describe(level: str, checked: bool) -> Target:
     if level and level not in levels:
         raise DarkpyError(f"DARKPY_TARGET={level}: this processor runs {list(levels)}")
     if not levels:
-        return host
+        return host._replace(features=",".join(filter(None, [host.features, *_arm_features()])))
     cpu, _, lanes, registers = levels[level or next(iter(levels))]
     host = host._replace(lanes=lanes, registers=registers)
     return host._replace(cpu=cpu, features="") if level else host
+
+
+def _arm_features() -> list[str]:
+    """LLVM does not report the dot-product instructions on Linux, but NumPy does."""
+    extensions = np.show_config("dicts")["SIMD Extensions"]
+    found = *extensions.get("baseline", ()), *extensions.get("found", ())
+    return ["+dotprod"] * ("ASIMDDP" in found)

@@ -20,6 +20,7 @@ from darkpy.vision.detections import Detections
 from darkpy.vision.images import Pixels
 
 SCORE_THRESHOLD, NMS_THRESHOLD = 0.005, 0.45  # Darknet's, for mAP
+COMPARED_PRECISIONS = "int16", "int8"  # with float32, to show what they cost
 Tracker = Callable[[Iterable[Any], int], Iterable[Any]]  # wraps results, given their number
 
 
@@ -43,7 +44,8 @@ def evaluate(
 
     `cfg` may be a project's folder, which stands for its cfg, its data and its best weights.
     The folder `out` receives a page of the mistakes, charts, a confusion matrix and Darknet's
-    result files. If `out` ends in .html, it is that page alone.
+    result files. If `out` ends in .html, it is that page alone. With a `precision` of int16 or
+    int8, the list is scored again, and "float32" holds those scores.
     """
     if metric not in metrics.METRICS:
         raise DarkpyError(
@@ -66,10 +68,19 @@ def evaluate(
         (dataset,) = read_datasets(data_file, model.network, [split])
         if out:
             make_folder(report_files.page_in(out).parent)
-        if model.network.heads:
-            return score_detector(model, dataset, metric, letterbox, track, out)
-        top = top or data_file.integer("top") or 5
-        return score_classifier(model, dataset, top, letterbox, track, out)
+
+        def score(model: Model, out: Path | None) -> dict[str, Any]:
+            if model.network.heads:
+                return score_detector(model, dataset, metric, letterbox, track, out)
+            ranks = top or data_file.integer("top") or 5
+            return score_classifier(model, dataset, ranks, letterbox, track, out)
+
+        scores = score(model, out)
+        if precision in COMPARED_PRECISIONS:
+            exact = team.open_backend("cpu", precision="float32", threads=threads)
+            model = Model(*read_model(cfg, weights, data_file, size, lineage), exact)
+            scores["float32"] = score(model, out=None)
+        return scores
 
 
 def _results(

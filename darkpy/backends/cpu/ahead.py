@@ -8,9 +8,10 @@ find any that is missing.
 import itertools
 
 from darkpy.backends.cpu import resampling
-from darkpy.backends.cpu.convolution import winograd
-from darkpy.backends.cpu.convolution.parts import ACTIVATE
-from darkpy.backends.cpu.kernels.tilings import TILINGS
+from darkpy.backends.cpu.convolution import rounding, winograd
+from darkpy.backends.cpu.convolution.parts import ACTIVATE, MATMUL, TO_POINTS
+from darkpy.backends.cpu.kernels.tilings import FIXED_POINT_TILINGS, TILINGS
+from darkpy.backends.cpu.precision import arithmetics
 from darkpy.backends.cpu.rewrites import SHUFFLED_STRIDE
 from darkpy.graph import ops
 from darkpy.graph.graph import Graph
@@ -25,6 +26,7 @@ def kernels(graph: Graph, precision: str, training: bool) -> list[Kernel]:
     # A kernel may apply an activation as it stores a tile, or leave it to a step of its own.
     found += [ACTIVATE.of(op.activation.name) for op in convolutions]
     found += _winograd(training, upward=training or any(op.transposed for op in convolutions))
+    found += [kernel for name in arithmetics(precision) for kernel in _fixed_point(name)]
 
     # Whether a pool is fused, and how many taps it has, depend on the size of its map.
     operations = [*(node.op for node in graph.nodes), *(op.pool for op in convolutions)]
@@ -40,9 +42,17 @@ def _winograd(training: bool, upward: bool) -> list[Kernel]:
     found = []
     for tiling in TILINGS:
         if upward or tiling.kind != "up":
-            found += [winograd.TO_POINTS.of(*tiling, role) for role in ("input", "weights")]
+            found += [TO_POINTS.of(*tiling, role) for role in ("input", "weights")]
             found += [winograd.FROM_POINTS.of(*tiling, "output")]
         if training and tiling.kind != "up":  # for the weights' gradient
-            found += [winograd.TO_POINTS.of(*tiling, "output")]
+            found += [TO_POINTS.of(*tiling, "output")]
             found += [winograd.FROM_POINTS.of(*tiling, "weights")]
+    return found
+
+
+def _fixed_point(name: str) -> list[Kernel]:
+    found = [family.of(name) for family in (MATMUL, rounding.ROUND_PIXELS, rounding.ROUND_FILTERS)]
+    for tiling in FIXED_POINT_TILINGS:
+        found += [TO_POINTS.of(*tiling, "weights"), winograd.FROM_POINTS.of(*tiling, "output")]
+        found += [rounding.ROUND_POINTS.of(name, *tiling)]
     return found

@@ -3,23 +3,25 @@
 import contextlib
 import copy
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from darkpy.backends import interface
-from darkpy.backends.cpu import forward, moves, rewrites
+from darkpy.backends.cpu import balance, forward, moves, rewrites
 from darkpy.backends.cpu.convolution import lower as convolution
 from darkpy.backends.cpu.maps import States
 from darkpy.backends.cpu.parameters import Layout
 from darkpy.backends.cpu.plan import Plan
+from darkpy.backends.cpu.precision import arithmetics, choose
 from darkpy.backends.cpu.program import Program
-from darkpy.backends.cpu.views import View
-from darkpy.errors import DarkpyError
+from darkpy.backends.cpu.views import Buffer, View
 from darkpy.graph import ops, passes
 from darkpy.graph.graph import Graph, Node, applies
 from darkpy.graph.ops import Array, Arrays
+from darkpy.jit import cache
 from darkpy.jit.machine import cache_floats
 from darkpy.locks import ForkSafeLock
 from darkpy.vision import crop
@@ -39,12 +41,18 @@ class Inference(interface.Inference):
 
     def __init__(self, graph: Graph, arrays: Arrays, threads: int, precision: str = "auto") -> None:
         """Uses up `arrays`."""
-        if precision not in ("auto", "float32"):
-            raise DarkpyError(f"the CPU engine has no precision {precision}; use auto or float32")
+        normalised = balance.normalised_powers(graph.nodes, arrays)
         passes.fold_batch_norm(graph.nodes, arrays)
         fused, self.threads = passes.for_inference(rewrites.adapted(graph)), threads
         self._layout = Layout(fused.nodes)
-        self._values = View.of(self._layout.pack(arrays))
+        block = self._layout.pack(arrays)
+        self._values, self.precision = View.of(block), precision
+        self._balances: balance.Balances = {}
+        if arithmetics(precision):
+            self._balances = balance.Balancer(self._layout, block, normalised).balance(fused)
+        # Rounded weights live for as long as a program, at any size, reads them.
+        self.rounded_weights: WeakValueDictionary[Hashable, Buffer] = WeakValueDictionary()
+        self._planning = ForkSafeLock()
         self._adopt(fused)
 
     def resized(self, graph: Graph) -> Inference:
@@ -55,6 +63,7 @@ class Inference(interface.Inference):
     def _adopt(self, graph: Graph) -> None:
         self.graph, self.recurrent = graph, graph.recurrent
         self._idle: defaultdict[tuple[int, ...], list[Runnable]] = defaultdict(list)
+        self.fixed_point = choose(graph, self._balances, self.precision)
         self._states: States = {}
         self._state_lock = ForkSafeLock() if self.recurrent else contextlib.nullcontext()
         # Images in a group share each read of the weights, but push each other's maps out of cache.
@@ -108,8 +117,13 @@ class Inference(interface.Inference):
             self._idle[key].append(runnable)
 
     def plan(self, batch: int, threads: int, time_steps: int = 1) -> Runnable:
+        with self._planning:
+            return self._plan(batch, threads, time_steps)
+
+    def _plan(self, batch: int, threads: int, time_steps: int) -> Runnable:
         parameters = self._layout, self._values
         plan = Plan(self.graph, batch, threads, *parameters, time_steps, self._states)
+        plan.fixed_point, plan.steps.shared = self.fixed_point, dict(self.rounded_weights)
         plan.steps.setup, lowered = [], []
 
         def lower_chain(nodes: list[Node]) -> None:
@@ -130,9 +144,13 @@ class Inference(interface.Inference):
         for result, output in zip(results, outputs, strict=True):
             moves.transpose(plan.steps, result.merge(2, 2), output.merge(1, 2))
         lent = [view.buffer for view in (plan.maps.input, *results)]
+        cache.load(
+            call.kernel for step in plan.steps.added + plan.steps.setup for call in step.calls
+        )
         program = Program(
             plan.steps.added, threads, [(view.buffer, decoded) for view in outputs], lent
         )
         if plan.steps.setup:
             Program(plan.steps.setup, threads).run()
+            self.rounded_weights.update(plan.steps.shared)
         return Runnable(program, [program.array(view) for view in outputs], decoded, lowered)

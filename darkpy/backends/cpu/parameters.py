@@ -1,5 +1,6 @@
 """A network's stored arrays in one block of memory, laid out as the kernels read them."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -14,13 +15,18 @@ from darkpy.graph.ops import Array, Arrays, Convolution, Learned, Parameter
 from darkpy.jit import target
 from darkpy.jit.cache import Kernel, common
 from darkpy.jit.memory import allocate
+from darkpy.jit.target import Target
 
 TRANSPOSE = common(Kernel("darkpy.backends.cpu.kernels.layout", "transpose"))
 
 
 def panel_layout(filters: int) -> tuple[int, int]:
     """The fewest equal panels that hold `filters` columns, and their width."""
-    machine = target.current()
+    return panel_layout_for(target.current(), filters)
+
+
+@functools.cache
+def panel_layout_for(machine: Target, filters: int) -> tuple[int, int]:
     vectors = ceil_div(filters, machine.lanes)
     panels = ceil_div(vectors, machine.panel_vectors)
     return panels, ceil_div(vectors, panels) * machine.lanes
@@ -70,6 +76,10 @@ class Layout:
         span, shape = self.slots[parameter]
         return block.at(span).expand(0, shape, View.new("fixed", *shape).strides)
 
+    def array(self, block: Array, parameter: Parameter) -> Array:
+        span, shape = self.slots[parameter]
+        return block[span.start : span.stop].reshape(shape)
+
     def pack(self, arrays: Arrays) -> Array:
         """A new block. Each array is taken out of `arrays` as it is copied, to bound memory."""
         block: Array = allocate(self.size)
@@ -87,8 +97,8 @@ class Layout:
 
     def _pairs(self, block: Array, parameter: Parameter, array: Array) -> list[tuple[Array, Array]]:
         """Views of the block and of the array that are each other's transposes."""
-        span, shape = self.slots[parameter]
-        packed = block[span.start : span.stop]
+        packed = self.array(block, parameter)
+        shape = packed.shape
         if len(shape) < 6:
             return [(packed.reshape(1, 1, -1, shape[-1]), array.reshape(1, 1, shape[-1], -1))]
         groups, panels, *_, width = shape

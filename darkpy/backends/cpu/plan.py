@@ -6,6 +6,7 @@ from typing import Any
 
 from darkpy.backends.cpu.maps import Maps, States
 from darkpy.backends.cpu.parameters import Layout
+from darkpy.backends.cpu.precision import FixedLayer
 from darkpy.backends.cpu.program import Call
 from darkpy.backends.cpu.steps import Steps
 from darkpy.backends.cpu.tasks import Tasks
@@ -35,6 +36,7 @@ class Plan:
         self.tasks = Tasks(threads)
         self.steps = Steps(self.tasks)
         self.maps = Maps(graph, self.steps, batch, time_steps)
+        self.fixed_point: dict[Value, FixedLayer] = {}  # by each such convolution's output
         self.tables: dict[Any, View] = {}  # constants that several steps share
 
     def view(self, value: Value, later: int = 0) -> View:

@@ -1,7 +1,7 @@
 """The list of steps that lowering adds to."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ class Steps:
         self.tasks = tasks
         self.added: list[Step] = []
         self.setup: list[Step] | None = None  # steps to run once, where the weights never change
+        self.shared: dict[Hashable, Buffer] = {}  # what setup fills, for other plans too
         self.layer = 0  # of the node being lowered
         self._before_loop: list[Step] | None = None
         self._open: _OpenStep | None = None
@@ -86,3 +87,14 @@ class Steps:
             self.added = self._before_loop
         yield out
         self.added = usual
+
+    @contextlib.contextmanager
+    def sharing(self, key: Hashable, shape: Sequence[int]) -> Iterator[tuple[View, bool]]:
+        """As `deriving`, for a buffer that another plan may have filled. Says if it is new."""
+        view = View.new("arena", *shape)
+        if key in self.shared:
+            yield view._replace(buffer=self.shared[key]), False
+            return
+        with self.deriving(view) as kept:
+            self.shared[key] = kept.buffer
+            yield kept, True

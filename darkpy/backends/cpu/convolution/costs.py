@@ -38,6 +38,30 @@ MOST_KEPT = 5 << 16  # of those, that inference keeps from one run to the next
 Patches = tuple[int, int, int]  # into how many parts images, rows and columns are cut
 
 
+class Job(NamedTuple):
+    """The sizes of a dense convolution."""
+
+    shape: tuple[int, ...]  # of its output, before any pooling: images, height, width, filters
+    unit: int  # the pooling's side; patches start and end on its multiples
+    channels: int
+    window: tuple[int, int]
+    stride: tuple[int, int]
+    dilation: tuple[int, int]
+
+    @property
+    def winograd_kind(self) -> str | None:
+        """The kind of tiling that computes it, if any does."""
+        if (self.window, self.dilation) != ((3, 3), (1, 1)):
+            return None
+        return {(1, 1): "plain", (2, 2): "down"}.get(self.stride)
+
+    def as_direct(self) -> tuple[int, ...]:
+        """The arguments of `direct`, but for the threads."""
+        images, height, width, filters = self.shape
+        depth, pixel_inputs = (self.channels * math.prod(p) for p in (self.window, self.stride))
+        return images, height // self.unit, width * self.unit, depth, pixel_inputs, filters
+
+
 class Blocking(NamedTuple):
     cycles: float
     tiling: Tiling
@@ -58,12 +82,13 @@ def spilled(floats: float, steepness: float = 0.2) -> float:
     return min(1, max(0, steepness * (floats / cache_floats() - 0.54)))
 
 
-def product_cycles(rows: float, depth: int, vectors: float) -> float:
+def product_cycles(rows: float, depth: float, vectors: float) -> float:
     chains = min(rows * min(vectors, 4), 8)  # fewer sums than this cannot hide an FMA's latency
     tiles = math.ceil(rows / 6)
     return vectors * (rows * (depth * FMA * 8 / chains + TILE_EDGE) + tiles * depth * PANEL_ROW)
 
 
+@functools.cache
 def part_counts(most: int, threads: int) -> list[int]:
     counts = {1, *(threads * factor for factor in (1, 2, 4)), *(2**n for n in range(8))}
     return sorted({min(count, most) for count in counts})
@@ -119,20 +144,26 @@ def patchings(images: int, rows: int, columns: int, threads: int) -> Iterator[tu
         yield cut, math.prod(map(ceil_div, (images, rows, columns), cut, strict=False))
 
 
+def patchings_of(
+    tiling: Tiling, shape: tuple[int, ...], unit: int, threads: int
+) -> Iterator[tuple[Patches, int, float]]:
+    """With the tiles in the largest patch and in the mean one."""
+    images, height, width, _ = shape
+    step = tiling.output_step
+    cell = math.lcm(step, unit)
+    tiles = images * ceil_div(height, step) * ceil_div(width, step)
+    grid = images, ceil_div(height, cell), ceil_div(width, cell)
+    for patches, cells in patchings(*grid, threads):
+        yield patches, min(cells * (cell // step) ** 2, tiles), tiles / math.prod(patches)
+
+
 def tilings_and_patches(
     kind: str, shape: tuple[int, ...], unit: int, threads: int
 ) -> Iterator[tuple[Tiling, Patches, int, float]]:
-    """With the tiles in the largest patch and in the mean one."""
-    images, height, width, _ = shape
     for tiling in TILINGS:
         if tiling.kind == kind:
-            step = tiling.output_step
-            cell = math.lcm(step, unit)
-            tiles = images * ceil_div(height, step) * ceil_div(width, step)
-            grid = images, ceil_div(height, cell), ceil_div(width, cell)
-            for patches, cells in patchings(*grid, threads):
-                largest = min(cells * (cell // step) ** 2, tiles)
-                yield tiling, patches, largest, tiles / math.prod(patches)
+            for patching in patchings_of(tiling, shape, unit, threads):
+                yield tiling, *patching
 
 
 def winograd(

@@ -6,7 +6,7 @@ import numpy as np
 
 from darkpy.backends.cpu import moves
 from darkpy.backends.cpu.constants import zeros
-from darkpy.backends.cpu.convolution import costs
+from darkpy.backends.cpu.convolution import costs, fixed_costs
 from darkpy.backends.cpu.convolution.parts import (
     Filter,
     Output,
@@ -16,6 +16,8 @@ from darkpy.backends.cpu.convolution.parts import (
     multiply,
     scratch_map,
 )
+from darkpy.backends.cpu.convolution.rounding import rounded_windows
+from darkpy.backends.cpu.kernels.arithmetic import FLOAT32, Arithmetic
 from darkpy.backends.cpu.moves import BLEND
 from darkpy.backends.cpu.plan import Plan
 from darkpy.backends.cpu.program import Call, kernel
@@ -52,12 +54,9 @@ def convolve(plan: Plan, x: View, filt: Filter, output: Output) -> None:
         convolve_groups(plan, x, filt, output)
         return
     images, height, width, filters = output.shape
-    _, panels, *window, panel_width = filt.weights.shape
-    depth = math.prod(window)
-    strips, column_parts = costs.direct(
-        images, ceil_div(height, output.unit), output.unit * width, depth,
-        x.shape[3] * filt.stride[0] * filt.stride[1], filters, plan.threads,
-    )[1:]  # fmt: skip
+    weights = filt.matrix
+    _, panels, depth, panel_width = weights.shape
+    strips, column_parts = _cuts(plan, x, filt, output)
     # A task goes through its panels one at a time, fetching the next one's weights meanwhile.
     paged = column_parts > 1 or panels * depth * panel_width > cache_floats() // 8
     columns = blocks(filters, panel_width) if paged else split(filters, 1)
@@ -65,7 +64,6 @@ def convolve(plan: Plan, x: View, filt: Filter, output: Output) -> None:
     (image_span, row_span, channels), (i, j, panel) = product(split(images, strips), rows, columns)
     region = Region(image_span, row_span, Span(0, width), channels, i * len(rows.start) + j)
     opens_task = np.isin(panel, split(len(columns.start), column_parts).start)
-    weights = filt.weights.merge(2, 3)
     upcoming = None
     if paged:
         upcoming = following(weights, panel * depth * panel_width, depth * panel_width)
@@ -78,8 +76,19 @@ def convolve(plan: Plan, x: View, filt: Filter, output: Output) -> None:
         upcoming = following(x, first * x.strides[1], count * x.strides[1])
     store, after = output.store(region, as_matrix=True)
     a, before = windows(x.at(image_span), filt, filt.top(row_span), store.out.shape, opens_task)
-    calls = [*before, dense_call(plan, store, a, weights, upcoming), *after]
-    plan.step("direct", calls, opens_task)
+    calls = [*before, dense_call(plan, store, a, weights, upcoming, filt.arithmetic), *after]
+    plan.step(f"direct {filt.arithmetic.name}" if filt.rounded else "direct", calls, opens_task)
+
+
+def _cuts(plan: Plan, x: View, filt: Filter, output: Output) -> tuple[int, int]:
+    """Into how many strips, and how many runs of panels, to cut a dense convolution."""
+    job = filt.job(x, output)
+    if not filt.rounded:
+        return costs.direct(*job.as_direct(), plan.threads)[1:]
+    _, (image_parts, row_parts, _), column_parts = fixed_costs.best_blocking(
+        filt.rounded.scheme, job, plan.threads
+    )
+    return image_parts * row_parts, column_parts
 
 
 def only_scales(x: View, filt: Filter, output: Output) -> bool:
@@ -113,9 +122,7 @@ def convolve_groups(plan: Plan, x: View, filt: Filter, output: Output) -> None:
     source = x.at(image_span, ALL, ALL, run.scaled(channels, x.shape[3]))
     filt = filt._replace(weights=filt.weights.at(run))
     a, before = windows(source, filt, filt.top(row_span), store.out.shape)
-    plan.step(
-        "direct", [*before, dense_call(plan, store, a, filt.weights.merge(2, 3)), *after], len(i)
-    )
+    plan.step("direct", [*before, dense_call(plan, store, a, filt.matrix), *after], len(i))
 
 
 def convolve_chain(plan: Plan, x: View, stages: list[tuple[Filter, Output]]) -> None:
@@ -137,7 +144,8 @@ def convolve_chain(plan: Plan, x: View, stages: list[tuple[Filter, Output]]) -> 
             calls.append(Call(DEPTHWISE.of(*filt.size, filt.stride[1]), arguments))
         else:
             a, before = windows(source, filt, top, store.out.shape)
-            calls += [*before, dense_call(plan, store, a, filt.weights.merge(2, 3).at(ALL, panel))]
+            weights = filt.matrix.at(ALL, panel)
+            calls += [*before, dense_call(plan, store, a, weights, arithmetic=filt.arithmetic)]
         calls += after
         source = output.view
     plan.step("chain" if len(stages) > 1 else "depthwise", calls, len(regions[-1].patch))
@@ -185,6 +193,8 @@ def windows(
 
     If a window reaches outside x, the calls returned first copy the strip into a frame of zeros.
     """
+    if filt.rounded:
+        return rounded_windows(x, filt, top, out_shape, when)
     images, rows, columns, _ = out_shape
     height, width, left = filt.reach(0, rows), filt.reach(1, columns), filt.origin[1]
     channels = x.shape[3]
@@ -212,13 +222,24 @@ def windows(
 
 
 def dense_call(
-    plan: Plan, store: Store, a: View, weights: View, upcoming: View | None = None
+    plan: Plan,
+    store: Store,
+    a: View,
+    weights: View,
+    upcoming: View | None = None,
+    arithmetic: Arithmetic = FLOAT32,
 ) -> Call:
     groups = weights.shape[0]
     out, residual = (by_group(view, groups) for view in (store.out, store.residual))
     bias = store.bias.expand(0, (groups, out.shape[2]), (most(out.shape[2]), 1))
     return multiply(
-        plan, store._replace(out=out, bias=bias, residual=residual), a, 3, weights, upcoming
+        plan,
+        store._replace(out=out, bias=bias, residual=residual),
+        a,
+        3,
+        weights,
+        upcoming,
+        arithmetic,
     )
 
 

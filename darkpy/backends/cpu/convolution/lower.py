@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from darkpy.backends.cpu import moves
 from darkpy.backends.cpu.convolution import costs, direct, winograd
 from darkpy.backends.cpu.convolution.parts import Filter, Output
+from darkpy.backends.cpu.convolution.rounding import rounded_filter
 from darkpy.backends.cpu.parameters import TRANSPOSE, panel_layout
 from darkpy.backends.cpu.plan import Plan
 from darkpy.backends.cpu.program import Call, kernel
@@ -36,7 +37,8 @@ def forward(plan: Plan, nodes: list[Node[Any]], with_moments: bool = False) -> O
         bias = plan.parameter(op.bias) if op.bias else None
         residual = plan.view(node.inputs[1]) if len(node.inputs) > 1 else None
         epilogue = bias, op.activation, residual, op.multiplies, op.pool, with_moments
-        stages.append((filter_of(plan, op), Output(plan.view(node.output), *epilogue)))
+        filt = filter_of(plan, op)._replace(rounded=rounded_filter(plan, node))
+        stages.append((filt, Output(plan.view(node.output), *epilogue)))
     if len(stages) > 1:
         direct.convolve_chain(plan, x, stages)
     else:
@@ -115,14 +117,16 @@ def winograd_kind(filt: Filter) -> str | None:
 def direct_cycles(plan: Plan, shape: tuple[int, ...], channels: int) -> float:
     """For a dense 3x3 convolution with an output of this shape."""
     images, height, width, filters = shape
-    return (
-        costs.direct(images, height, width, 9 * channels, channels, filters, plan.threads)[0]
-        * costs.DIRECT_HANDICAP
-    )
+    cycles = costs.direct(images, height, width, 9 * channels, channels, filters, plan.threads)[0]
+    return cycles * costs.DIRECT_HANDICAP
 
 
 def convolve(plan: Plan, x: View, filt: Filter, output: Output) -> None:
     """Winograd takes a step for each group."""
+    if filt.rounded:
+        algorithm = winograd.convolve_rounded if filt.rounded.scheme.tiling else direct.convolve
+        algorithm(plan, x, filt, output)
+        return
     groups = 1 if filt.depthwise or output.with_moments else filt.weights.shape[0]
     channels, filters = x.shape[3] // groups, output.shape[3] // groups
     if kind := winograd_kind(filt.group(0) if groups > 1 else filt):

@@ -5,16 +5,22 @@ from typing import NamedTuple
 import numpy as np
 
 from darkpy.backends.cpu.constants import identity, zeros
+from darkpy.backends.cpu.convolution.costs import Job
+from darkpy.backends.cpu.kernels.arithmetic import FLOAT32, Arithmetic
+from darkpy.backends.cpu.kernels.tilings import Tiling
 from darkpy.backends.cpu.moves import BLEND, MULTIPLY_ADD
 from darkpy.backends.cpu.plan import Plan
 from darkpy.backends.cpu.program import Call, kernel
 from darkpy.backends.cpu.resampling import block_sums
+from darkpy.backends.cpu.schemes import Rounded
 from darkpy.backends.cpu.tasks import Region
-from darkpy.backends.cpu.views import ALL, PerRow, Span, View, most, round_up
+from darkpy.backends.cpu.views import ALL, LINE, PerRow, Span, View, ceil_div, most, round_up
 from darkpy.graph.ops import LINEAR, Activation, Convolution, MaxPool, Pair, SumPool
 from darkpy.jit.cache import common
 
-MATMUL = common(kernel("matmul", "matmul"))
+MATMUL = kernel("matmul", "matmul")
+common(MATMUL.of("float32"))
+TO_POINTS = kernel("winograd", "to_points")
 MAX_POOL = common(kernel("pooling", "max_pool"))
 ACTIVATE = kernel("activation", "activate")
 PATCH_MOMENTS = kernel("statistics", "patch_moments")
@@ -25,6 +31,7 @@ class Filter(NamedTuple):
     stride: Pair
     dilation: Pair
     origin: Pair  # where the first output's window starts; negative in the padding
+    rounded: Rounded | None = None  # where it runs in fixed point
 
     @staticmethod
     def of(op: Convolution, weights: View) -> Filter:
@@ -38,6 +45,18 @@ class Filter(NamedTuple):
     def size(self) -> Pair:
         height, width = self.weights.shape[:2] if self.depthwise else self.weights.shape[3:5]
         return height, width
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return self.rounded.scheme.arithmetic if self.rounded else FLOAT32
+
+    @property
+    def matrix(self) -> View:
+        """A dense filter as the micro-kernel reads it: [groups, panels, rows, panel width]."""
+        return self.rounded.weights.merge(2, 3) if self.rounded else self.weights.merge(2, 3)
+
+    def job(self, x: View, output: Output) -> Job:
+        return Job(output.shape, output.unit, x.shape[3], self.size, self.stride, self.dilation)
 
     def group(self, index: int) -> Filter:
         return self._replace(weights=self.weights.at(Span(index, 1)))
@@ -148,25 +167,39 @@ def scratch_map(images: PerRow, height: PerRow, width: PerRow, channels: PerRow)
 
 
 def multiply(
-    plan: Plan, store: Store, a: View, row_axes: int, b: View, upcoming: View | None = None
+    plan: Plan,
+    store: Store,
+    a: View,
+    row_axes: int,
+    b: View,
+    upcoming: View | None = None,
+    arithmetic: Arithmetic = FLOAT32,
 ) -> Call:
     """store.out[group, row, n] = sum over depth of a[group, *row, *depth] * b[group, depth, n].
 
-    After its group axis, `a` has `row_axes` axes of rows; the others are depth.
+    After its group axis, `a` has `row_axes` axes of rows; the others are depth. In fixed point one
+    more axis follows, which runs through a block.
     """
+    depth_axes = slice(1 + row_axes, -1 if arithmetic.fixed else None)
     rows = offsets(plan, a.shape[1 : 1 + row_axes], a.strides[1 : 1 + row_axes])
-    depth = offsets(plan, a.shape[1 + row_axes :], a.strides[1 + row_axes :])
+    depth = offsets(plan, a.shape[depth_axes], a.strides[depth_axes])
     flat = View(a.buffer, a.offset, (a.shape[0], a.at(0).extent()), (a.strides[0], 1))
     out, bias, *epilogue = store
     if len(bias.shape) == 1:
         bias = bias.at(None).broadcast((out.shape[0], out.shape[2]))
-    return Call(MATMUL, (out, flat, rows, depth, b, upcoming or zeros(0), bias, *epilogue))
+    arguments = out, flat, rows, depth, b, upcoming or zeros(0), bias, *epilogue
+    return Call(MATMUL.of(arithmetic.name), arguments)
 
 
 def following(view: View, first: PerRow, count: PerRow) -> View:
     """The `count` floats after those from `first` on, wrapping around at the view's end."""
+    return flat_run(view, first + count, count)
+
+
+def flat_run(view: View, first: PerRow, count: PerRow) -> View:
+    """At most `count` floats of the view's memory. `first` wraps around at its end."""
     flat = View(view.buffer, view.offset, (view.extent(),), (1,))
-    start = (first + count) % flat.shape[0]
+    start = first % flat.shape[0]
     return flat.at(Span(start, np.minimum(count, flat.shape[0] - start)))
 
 
@@ -182,3 +215,15 @@ def offsets(plan: Plan, shape: tuple[PerRow, ...], strides: tuple[int, ...]) -> 
     for size in shape[1:]:
         count = count * size
     return plan.tables[key].at(Span(0, count))
+
+
+def point_array(kind: str, count: PerRow, tiling: Tiling, rows: PerRow, width: int) -> View:
+    """[count, points, points, rows, width]. An odd pitch keeps points in different cache sets."""
+    pitch = (ceil_div(most(rows) * width, LINE) | 1) * LINE
+    array = View.new(kind, count, tiling.points, tiling.points, pitch)
+    return array.expand(3, (rows, width), (width, 1))
+
+
+def weights_call(out: View, weights: View, tiling: Tiling) -> Call:
+    """Each input channel's filters are one 3x3 image."""
+    return Call(TO_POINTS.of(*tiling, "weights"), (out, weights, 0, 0, 1, 1))

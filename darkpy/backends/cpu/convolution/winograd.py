@@ -4,9 +4,21 @@ import math
 
 import numpy as np
 
+from darkpy.backends.cpu.convolution import fixed_costs
 from darkpy.backends.cpu.convolution.costs import MOST_KEPT, Blocking, Patches
 from darkpy.backends.cpu.convolution.direct import Shares
-from darkpy.backends.cpu.convolution.parts import Filter, Output, Store, following, multiply
+from darkpy.backends.cpu.convolution.parts import (
+    TO_POINTS,
+    Filter,
+    Output,
+    Store,
+    flat_run,
+    following,
+    multiply,
+    point_array,
+    weights_call,
+)
+from darkpy.backends.cpu.convolution.rounding import ROUND_POINTS
 from darkpy.backends.cpu.kernels.tilings import Tiling
 from darkpy.backends.cpu.plan import Plan
 from darkpy.backends.cpu.program import Call, kernel
@@ -25,7 +37,7 @@ from darkpy.backends.cpu.views import (
     split,
 )
 
-TO_POINTS = kernel("winograd", "to_points")
+PREFETCH_LEAD = 4096  # floats by which fetching rounded weights runs ahead of their use
 FROM_POINTS = kernel("winograd", "from_points")
 
 
@@ -68,6 +80,38 @@ def convolve(plan: Plan, x: View, filt: Filter, output: Output, blocking: Blocki
     after.insert(0, Call(FROM_POINTS.of(*tiling, "output"), (out, products, *epilogue)))
     calls += [call._replace(when=chunk == len(chunks.start) - 1) for call in after]
     plan.step(f"winograd {tiling}", calls, opens_task)
+
+
+def convolve_rounded(plan: Plan, x: View, filt: Filter, output: Output) -> None:
+    """In fixed point. A task rounds one patch's points, then takes them through a run of bands."""
+    assert filt.rounded and filt.rounded.scheme.tiling
+    scheme, weights, gains = filt.rounded
+    tiling = filt.rounded.scheme.tiling
+    bands, _, band_panels, block_count, _, panel_width = weights.shape
+    blocking = fixed_costs.best_blocking(scheme, filt.job(x, output), plan.threads)
+    (*area, columns), (*_, band) = product(
+        *patch_spans(output.shape, tiling, blocking.patches, output.unit),
+        blocks(output.shape[3], band_panels * panel_width),
+    )
+    region = Region(area[0], area[1], area[2], columns, np.arange(len(band)) // bands)
+    opens_task = np.isin(band, split(bands, blocking.column_parts).start)
+
+    tiles = tile_count(region, tiling)
+    a = point_array("scratch", 1, tiling, tiles, block_count * scheme.input_slots).at(0)
+    a = a.merge(0, 2).split(2, scheme.input_slots)  # [points, tiles, blocks, slots]
+    arguments = a.transpose(1, 2, 0, 3), x.at(region.images), gains, scheme.words
+    rounding = ROUND_POINTS.of(scheme.arithmetic.name, *tiling)
+    calls = [Call(rounding, (*arguments, *tile_grid(filt, region, tiling)), opens_task)]
+
+    products = point_array("scratch", 1, tiling, tiles, band_panels * panel_width).at(0)
+    sums = products.merge(0, 2).at(ALL, ALL, Span(0, round_up(columns.size, plan.lanes)))
+    b = weights.at(band).merge(2, 2)
+    band_floats = weights.strides[0]
+    upcoming = flat_run(weights, band * band_floats + PREFETCH_LEAD, band_floats)
+    calls.append(multiply(plan, Store.plain(sums), a, 1, b, upcoming, scheme.arithmetic))
+    (out, *epilogue), after = output.store(region)
+    calls += [Call(FROM_POINTS.of(*tiling, "output"), (out, products, *epilogue)), *after]
+    plan.step(f"winograd {tiling} {scheme.arithmetic.name}", calls, opens_task)
 
 
 def transform_weights(plan: Plan, weights: View, tiling: Tiling) -> View:
@@ -132,22 +176,15 @@ def tile_count(region: Region, tiling: Tiling) -> PerRow:
     return region.images.size * rows * columns
 
 
-def point_array(kind: str, count: PerRow, tiling: Tiling, rows: PerRow, width: int) -> View:
-    """[count, points, points, rows, width]. An odd pitch keeps points in different cache sets."""
-    pitch = (ceil_div(most(rows) * width, LINE) | 1) * LINE
-    array = View.new(kind, count, tiling.points, tiling.points, pitch)
-    return array.expand(3, (rows, width), (width, 1))
-
-
 def input_call(out: View, x: View, filt: Filter, region: Region, tiling: Tiling) -> Call:
+    arguments = out, x.at(region.images), *tile_grid(filt, region, tiling)
+    return Call(TO_POINTS.of(*tiling, "input"), arguments)
+
+
+def tile_grid(filt: Filter, region: Region, tiling: Tiling) -> list[PerRow]:
+    """The top and left of the region's first tile in the input, and its rows and columns."""
     corner = [
         origin + span.start // tiling.output_step * tiling.input_step
         for origin, span in zip(filt.origin, region[1:3], strict=True)
     ]
-    grid = (ceil_div(span.size, tiling.output_step) for span in region[1:3])
-    return Call(TO_POINTS.of(*tiling, "input"), (out, x.at(region.images), *corner, *grid))
-
-
-def weights_call(out: View, weights: View, tiling: Tiling) -> Call:
-    """Each input channel's filters are one 3x3 image."""
-    return Call(TO_POINTS.of(*tiling, "weights"), (out, weights, 0, 0, 1, 1))
+    return corner + [ceil_div(span.size, tiling.output_step) for span in region[1:3]]

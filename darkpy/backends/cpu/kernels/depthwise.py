@@ -15,7 +15,7 @@ from darkpy.jit.language import Floats1, Floats3, Floats4, intrinsic, kernel
 from darkpy.jit.simd import (
     LANES,
     load,
-    load_padded_line,
+    load_swept_line,
     locate,
     maximum,
     splat,
@@ -58,7 +58,7 @@ def convolve(rows: int, taps: int, stride: int) -> Callable[..., None]:
                             for offset in range(stride):
                                 if 0 <= column < x.shape[2]:
                                     at = image, row, column, channel
-                                    samples = load_padded_line(x, at, 1, rows, row_dilation)
+                                    samples = load_swept_line(x, at, 1, rows, row_dilation)
                                     sums = add_column(sums, filt, samples, offset)
                                 column += dilation
                             if oldest >= 0:
@@ -107,7 +107,7 @@ def weight_gradient(rows: int, taps: int, stride: int) -> Callable[..., None]:
                             for offset in range(stride):
                                 if 0 <= column < x.shape[2]:
                                     at = image, row, column, channel
-                                    samples = load_padded_line(x, at, 1, rows, row_dilation)
+                                    samples = load_swept_line(x, at, 1, rows, row_dilation)
                                     sums = add_column(deltas, sums, samples, offset)
                                 column += dilation
                             newest += dilation

@@ -13,31 +13,42 @@ import numpy as np
 from numba import types
 from numba.core import cgutils
 
+from darkpy.backends.cpu.kernels.arithmetic import LARGEST_BLOCK
 from darkpy.backends.cpu.kernels.tilings import Matrix, Tiling, matrices
 from darkpy.jit import emit
-from darkpy.jit.language import Floats1, Floats4, Floats5, intrinsic, kernel
+from darkpy.jit.language import Floats1, Floats2, Floats4, Floats5, inline, intrinsic, kernel
 from darkpy.jit.simd import (
     LANES,
+    larger,
+    line_starts,
     load,
+    load_from,
     load_line,
     load_padded_line,
-    maximum,
-    prefetch_line,
+    plus,
+    prefetch_from,
     splat,
-    stack_vectors,
-    store,
+    stack_floats,
     store_line,
+    store_to,
+    times,
     vector,
+    zero_floats,
 )
 
+Index4 = tuple[int, int, int, int]
+RUN = 64  # channels of a tile that are transformed together, so that they stay in the L1 cache
+RUN_PITCH = RUN + 16  # an odd number of cache lines spreads rows over the cache's sets
 
-def to_points(kind: str, size: int, role: str) -> Callable[..., None]:
-    tiling = Tiling(kind, size)
+
+def to_points(kind: str, size: int, low_noise: bool, role: str) -> Callable[..., None]:
+    tiling = Tiling(kind, size, low_noise)
     matrix = matrices(tiling)[role].T if role == "output" else matrices(tiling)[role]
     points, side = matrix.shape
     step = tiling.input_step if role == "input" else side
-    ahead = role != "weights"  # those are in cache already
-    transform, blank = linear_map(matrix), linear_map(np.zeros((points, 1)))
+    half_rows = side * points
+    ahead = 0 if role == "weights" else step  # weights are in cache already
+    transform_rows, transform = row_transformer(matrix, prefetch_step=ahead), linear_map(matrix)
 
     @kernel
     def transform_patches(
@@ -48,42 +59,56 @@ def to_points(kind: str, size: int, role: str) -> Callable[..., None]:
         tile_rows: int,
         tile_columns: int,
     ) -> None:
-        images, height, _, channels = x.shape
-        half = stack_vectors(side, points)
+        images, _, _, channels = x.shape
+        half = stack_floats(half_rows, RUN_PITCH)
         tile = 0
         for image in range(images):
             for y in range(top, top + tile_rows * step, step):
                 for column in range(left, left + tile_columns * step, step):
-                    chunk = lane = 0
-                    for channel in range(0, channels, LANES):
-                        for i in range(side):
-                            if 0 <= y + i < height:
-                                line = load_padded_line(
-                                    x, (image, y + i, column, channel), 2, side, 1
-                                )
-                                store_line(half, (i, 0, 0), 1, transform(line))
-                                if ahead:
-                                    prefetch_line(
-                                        x, (image, y + i, column + side, channel), 2, step
-                                    )
-                            else:
-                                store_line(half, (i, 0, 0), 1, blank((splat(0),)))
+                    first = chunk = place = 0
+                    while first < channels:
+                        count = min(RUN, out.shape[4] - place, channels - first)
+                        transform_rows(half, x, (image, y, column, first), count)
                         for j in range(points):
-                            result = transform(load_line(half, (0, j, 0), 0, side))
-                            store_line(out, (chunk, 0, j, tile, lane), 1, result)
-                        lane += LANES
-                        if lane == out.shape[4]:
-                            chunk, lane = chunk + 1, 0
+                            for lane in range(0, count, LANES):
+                                line = transform(load_line(half[j::points], (0, lane), 0, side))
+                                store_line(out, (chunk, 0, j, tile, place + lane), 1, line)
+                        first, place = first + count, place + count
+                        if place == out.shape[4]:
+                            chunk, place = chunk + 1, 0
                     tile += 1
 
     return transform_patches
 
 
-def from_points(kind: str, size: int, role: str) -> Callable[..., None]:
-    tiling = Tiling(kind, size)
+def row_transformer(matrix: Matrix, prefetch_step: int) -> Callable[..., None]:
+    """The first half of a tile's transform. Meanwhile it fetches the next tile's new columns."""
+    points, side = matrix.shape
+    transform, blank = linear_map(matrix), linear_map(np.zeros((points, 1)))
+
+    @inline
+    def transform_rows(half: Floats2, x: Floats4, corner: Index4, channels: int) -> None:
+        """`half` is [side * points, channels]; `corner` is the tile's first value in x."""
+        image, y, column, first = corner
+        zeros, next_tile = zero_floats(LARGEST_BLOCK), side * (x.strides[2] // 4)
+        for i in range(side):
+            if 0 <= y + i < x.shape[1]:
+                pixels = line_starts(x, (image, y + i, column, first), 2, side, zeros)
+                for lane in range(0, channels, LANES):
+                    store_line(half, (i * points, lane), 0, transform(load_from(pixels, lane)))
+                    prefetch_from(pixels[:prefetch_step], next_tile + lane)
+            else:
+                for lane in range(0, channels, LANES):
+                    store_line(half, (i * points, lane), 0, blank((splat(0),)))
+
+    return transform_rows
+
+
+def from_points(kind: str, size: int, low_noise: bool, role: str) -> Callable[..., None]:
+    tiling = Tiling(kind, size, low_noise)
     matrix = matrices(tiling)[role] if role == "output" else matrices(tiling)[role].T
     side, points = matrix.shape
-    transform = linear_map(matrix)
+    transform, half_rows = linear_map(matrix), side * points
 
     @kernel
     def restore_patches(
@@ -96,28 +121,29 @@ def from_points(kind: str, size: int, role: str) -> Callable[..., None]:
     ) -> None:
         """out = leaky(patches + bias) + residual."""
         images, height, width, channels = out.shape
-        half = stack_vectors(side, points)
+        half, unused = stack_floats(half_rows, RUN_PITCH), stack_floats(1, RUN)[0]
+        next_tile = side * (out.strides[2] // 4)
         tile = 0
         for image in range(images):
             for y in range(0, height, side):
                 for x in range(0, width, side):
-                    for channel in range(0, channels, LANES):
+                    for first in range(0, channels, RUN):
+                        count = min(RUN, channels - first)
                         for j in range(points):
-                            line = load_line(products, (0, j, tile, channel), 0, points)
-                            store_line(half, (0, j, 0), 0, transform(line))
-                            prefetch_line(products, (0, j, tile, channel + LANES), 0, points)
-                        shift = load(bias, (channel,))
+                            for lane in range(0, count, LANES):
+                                line = load_line(products, (0, j, tile, first + lane), 0, points)
+                                store_line(half[j::points], (0, lane), 0, transform(line))
                         for i in range(min(side, height - y)):
-                            row = transform(load_line(half, (i, 0, 0), 1, points))
-                            prefetch_line(out, (image, y + i, x + side, channel), 2, side)
-                            for j in range(side):
-                                if x + j < width:
-                                    at = image, y + i, x + j, channel
-                                    value = row[j] + shift
-                                    value = maximum(value * slope, value)
-                                    if add_residual:
-                                        value += load(residual, at)
-                                    store(out, at, value)
+                            pixels = line_starts(out, (image, y + i, x, first), 2, side, unused)
+                            for lane in range(0, count, LANES):
+                                line = transform(load_line(half, (i * points, lane), 0, points))
+                                line = plus(line, load(bias, (first + lane,)))
+                                line = larger(times(line, splat(slope)), line)
+                                if add_residual:
+                                    at = image, y + i, x, first + lane
+                                    line = plus(line, load_padded_line(residual, at, 2, side, 1))
+                                store_to(pixels, lane, line, count - lane)
+                                prefetch_from(pixels, next_tile + lane)
                     tile += 1
 
     return restore_patches

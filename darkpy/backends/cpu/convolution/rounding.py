@@ -1,0 +1,99 @@
+"""The calls that round a convolution's weights and inputs to block fixed point."""
+
+import math
+
+import numpy as np
+
+from darkpy.backends.cpu.convolution.parts import Filter, point_array, weights_call
+from darkpy.backends.cpu.plan import Plan
+from darkpy.backends.cpu.program import Call, kernel
+from darkpy.backends.cpu.schemes import Rounded, Scheme
+from darkpy.backends.cpu.views import ALL, PerRow, Span, View, blocks, ceil_div, product
+from darkpy.graph.graph import Node
+from darkpy.graph.ops import Convolution
+
+ROUND_FILTERS = kernel("round_weights", "round_filters")
+ROUND_PIXELS = kernel("round_inputs", "round_pixels")
+ROUND_POINTS = kernel("round_inputs", "round_points")
+
+
+def rounded_filter(plan: Plan, node: Node[Convolution]) -> Rounded | None:
+    """None if the node stays in float32. Its weights are rounded once, for all plans."""
+    if node.output not in plan.fixed_point:
+        return None
+    scheme, balance = plan.fixed_point[node.output]
+    gains, inverse_gains = (View.of(balance.gains).at(row) for row in range(2))
+    weights = plan.parameter(node.op.weights).at(0)
+    round_weights = _round_points if scheme.tiling else _round_taps
+    filters, channels, *window = node.op.weights.shape
+    shape = scheme.weights_shape(filters, channels, math.prod(window))
+    key = node.layer, node.op.weights, scheme
+    with plan.steps.sharing(key, shape) as (out, is_new):
+        if is_new:
+            round_weights(plan, out, weights, inverse_gains, scheme)
+    return Rounded(scheme, out, gains)
+
+
+def _each_block(plan: Plan, weights: View, scheme: Scheme) -> tuple[PerRow, PerRow, Span, PerRow]:
+    """A row for each block of each panel: their numbers, its channels, and if it opens a task."""
+    (_, channels), (panel, block) = product(
+        blocks(weights.shape[0], 1), blocks(weights.shape[1], scheme.block)
+    )
+    rows_per_task = ceil_div(len(panel), plan.tasks.parts(math.prod(weights.shape)))
+    return panel, block, channels, np.arange(len(panel)) % rows_per_task == 0
+
+
+def _round_taps(plan: Plan, out: View, weights: View, inverse_gains: View, scheme: Scheme) -> None:
+    panel, block, channels, opens_task = _each_block(plan, weights, scheme)
+    taps = weights.at(panel, channels).merge(1, 2).transpose(1, 0, 2)
+    arguments = out.at(0, panel, ALL, block), taps, inverse_gains.at(channels)
+    plan.step(
+        "round weights", [Call(ROUND_FILTERS.of(scheme.arithmetic.name), arguments)], opens_task
+    )
+
+
+def _round_points(
+    plan: Plan, out: View, weights: View, inverse_gains: View, scheme: Scheme
+) -> None:
+    assert scheme.tiling
+    panel, block, channels, opens_task = _each_block(plan, weights, scheme)
+    points = point_array("scratch", 1, scheme.tiling, channels.size, weights.shape[-1])
+    band, place = np.divmod(panel, out.shape[2])
+    arguments = (
+        out.at(band, ALL, place, block),
+        points.at(0).merge(0, 2),
+        inverse_gains.at(channels),
+    )
+    calls = [
+        weights_call(points, weights.at(panel, channels), scheme.tiling),
+        Call(ROUND_FILTERS.of(scheme.arithmetic.name), arguments),
+    ]
+    plan.step("round weights", calls, opens_task)
+
+
+def rounded_windows(
+    x: View, filt: Filter, top: PerRow, out_shape: tuple[PerRow, ...], when: PerRow
+) -> tuple[View, list[Call]]:
+    """[1, images, rows, columns, filter rows, filter columns, blocks, slots] over a strip of x.
+
+    The call returned rounds the strip into a frame, in which padding has a scale of zero.
+    """
+    assert filt.rounded
+    scheme, (images, rows, columns, _) = filt.rounded.scheme, out_shape
+    left, strides = filt.origin[1], filt.stride
+    if filt.size == (1, 1) and filt.origin == (0, 0):  # only the pixels that are read
+        x = x.at(ALL, Span(top, filt.reach(0, rows)))
+        x = x.expand(1, [rows], [strides[0]]).expand(2, [columns], [strides[1]])
+        if x.can_merge(0, 3):  # as one long row, which fills the kernel's vectors of scales
+            x = x.pixels().at(None, None)
+        top, strides, (images, rows, columns, _) = 0, (1, 1), x.shape
+    reach = filt._replace(stride=strides).reach
+    block_count = ceil_div(x.shape[3], scheme.block)
+    frame = View.new(
+        "scratch", images, reach(0, rows), block_count, reach(1, columns), scheme.input_slots
+    )
+    arguments = frame, x, filt.rounded.gains, scheme.words, top, left
+    call = Call(ROUND_PIXELS.of(scheme.arithmetic.name), arguments, when)
+    a = frame.expand(3, (columns, filt.size[1]), (strides[1], filt.dilation[1]))
+    a = a.expand(1, (rows, filt.size[0]), (strides[0], filt.dilation[0]))
+    return a.transpose(0, 1, 4, 2, 5, 3, 6).at(None), [call]
