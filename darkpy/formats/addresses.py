@@ -4,7 +4,10 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import PurePath
-from urllib.parse import SplitResult, quote, urlsplit
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # it is slow to import, and most runs have no address
+    from urllib.parse import SplitResult
 
 HIDDEN_HOST = "..."
 
@@ -31,6 +34,8 @@ def is_address(text: str) -> bool:
 
 def _split(address: str) -> SplitResult | None:
     """None unless it has a host, and a port that is a number if it has one."""
+    from urllib.parse import urlsplit
+
     try:
         parts = urlsplit(address)
         _ = parts.port
@@ -41,6 +46,8 @@ def _split(address: str) -> SplitResult | None:
 
 def with_quoted_password(address: str) -> str:
     """People type passwords with /, ? or # in them, which by the standard would end the host."""
+    from urllib.parse import quote
+
     scheme, _, rest = address.partition("://")
     if _split(address) or rest.count("@") != 1:
         return address

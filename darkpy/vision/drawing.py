@@ -4,6 +4,7 @@ import colorsys
 import functools
 import importlib.util
 import re
+import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -19,6 +20,11 @@ from darkpy.formats.inputs import note_input, require_not_input
 from darkpy.vision.images import Pixels
 from darkpy.vision.outputs import MARK
 
+# EXIF with one entry, Software=MARK. `Image.Exif` would import the TIFF decoder, in 5 ms.
+MARKED_EXIF = b"Exif\0\0II*\0%b%b\0" % (
+    struct.pack("<IHHHIII", 8, 1, ExifTags.Base.Software, 2, len(MARK) + 1, 26, 0),
+    MARK.encode(),
+)
 DEJAVU = "mpl-data/fonts/ttf/DejaVuSans.ttf"
 LONGEST_NAME = 80
 
@@ -169,9 +175,7 @@ def save(picture: Image.Image, path: Path) -> None:
     """In the format that its name ends with. It is marked as darkpy's own, if that has EXIF."""
     require_not_input(path)
     make_folder(path.parent)
-    exif = Image.Exif()
-    exif[ExifTags.Base.Software] = MARK
     try:
-        picture.save(path, quality=90, exif=exif)
+        picture.save(path, quality=90, exif=MARKED_EXIF)
     except (OSError, ValueError) as problem:
         raise DarkpyError(f"{path}: cannot be written: {reason(problem)}; use --out") from None

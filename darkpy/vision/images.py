@@ -8,7 +8,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from darkpy import limits
 from darkpy.errors import DarkpyError, ImageError, LimitError
@@ -57,7 +57,9 @@ def read_image(
         with _naming_faults("the image"):
             return _from_pillow(source, channels, "the image")
     name = str(source) if isinstance(source, str | os.PathLike) else "the image's data"
-    with _naming_faults(name), _opened(source) as file, Image.open(file, formats=FORMATS) as image:
+    # Pillow imports all its decoders, in 25 ms, if it tries another before the file's own.
+    formats = sorted(FORMATS, key=lambda kind: not name.upper().endswith(f".{kind}"))
+    with _naming_faults(name), _opened(source) as file, Image.open(file, formats=formats) as image:
         if at_least and image.format in ("JPEG", "MPO"):
             require_size(*image.size, name)
             on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
@@ -130,6 +132,8 @@ def _from_pillow(image: Image.Image, channels: int, name: str) -> Pixels:
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     image = reduced
     if orientation != 1:
+        from PIL import ImageOps  # slow to import, and most images are upright
+
         image.getexif()[ExifTags.Base.Orientation] = orientation
         image = ImageOps.exif_transpose(image)
     if image.mode == "F":
