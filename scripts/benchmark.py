@@ -84,15 +84,12 @@ def images_a_second(training):
     return float(re.findall(r"([\d.]+) images/s", training.output)[-1])
 
 
-def torch_settings():
+def torch_settings(compiled):
     """Emulated bfloat16 takes minutes a step, so it is tried only where the processor has it."""
     has_bfloat16 = run("-c", HAS_BFLOAT16).output.split()[-1] == "True"
     extras = ("bfloat16",) * has_bfloat16
-    return [
-        ("contiguous_format", *extras),
-        ("channels_last", *extras),
-        ("channels_last", "compile", *extras),
-    ]
+    settings = [("contiguous_format", *extras), ("channels_last", *extras)]
+    return settings + [("channels_last", "compile", *extras)] * compiled
 
 
 def row(*cells):
@@ -108,7 +105,8 @@ def table(*header):
 class Benchmark:
     """Works in the current folder."""
 
-    def __init__(self, models, photos, video, threads, rounds):
+    def __init__(self, models, photos, video, threads, rounds, compiled=False):
+        self.compiled = compiled
         self.models, self.video_file, self.threads, self.rounds = models, video, threads, rounds
         self.photos = Path("photos")
         self.photos.mkdir()
@@ -202,7 +200,7 @@ class Benchmark:
             speed = images_a_second(ours)
             steps = [
                 run(PEERS / "measure.py", "torch_step", cfg, BATCH, self.threads, *settings)
-                for settings in torch_settings()
+                for settings in torch_settings(self.compiled)
             ]
             theirs = max(float(step.output.split()[-1]) for step in steps)
             ratios[name] = speed / theirs
@@ -331,10 +329,11 @@ FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=P
 @click.option("--only", type=click.Choice(PARTS), multiple=True)
 @click.option("--threads", default=2)
 @click.option("--rounds", default=2, help="Of the forward pass; the best counts.")
+@click.option("--compiled", is_flag=True, help="Try torch.compile too, which takes minutes.")
 @click.option("--chart", type=click.Path(resolve_path=True), help="Draw the ratios into this file.")
-def main(models, photos, video, only, threads, rounds, chart):
+def main(models, photos, video, only, threads, rounds, compiled, chart):
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        benchmark = Benchmark(models, photos, video, threads, rounds)
+        benchmark = Benchmark(models, photos, video, threads, rounds, compiled)
         results = {part: getattr(benchmark, part)() for part in only or PARTS}
     if chart:
         draw({part: results[part] for part in results if part in TITLES}, chart)

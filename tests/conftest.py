@@ -34,6 +34,9 @@ def device(request):
 def checked(monkeypatch):
     """Kernels check every index, and programs every view."""
     monkeypatch.setenv("DARKPY_CHECK_BOUNDS", "1")
+    target.current.cache_clear()
+    yield
+    target.current.cache_clear()
 
 
 @pytest.fixture(params=target.X86_LEVELS)
@@ -44,6 +47,7 @@ def each_width(request, monkeypatch, checked):
         pytest.skip(f"this processor has no vectors of {lanes} lanes")
     if lanes < target.current().lanes and "DARKPY_TARGET" not in os.environ:
         monkeypatch.setenv("DARKPY_TARGET", request.param)
+        target.current.cache_clear()
 
 
 @pytest.fixture(scope="session")

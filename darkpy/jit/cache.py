@@ -74,15 +74,15 @@ def float_word(value: float) -> int:
     return int(np.float32(value).view(np.uint32))
 
 
-def common(kernel: Kernel) -> Kernel:
+def usually_needed(kernel: Kernel) -> Kernel:
     """Compile `kernel` along with whichever is first missed: starting Numba takes a second."""
-    _Loader.common.append(kernel)
+    _Loader.usually_needed.append(kernel)
     return kernel
 
 
 class _Loader:
     loaded: ClassVar[dict[tuple[Target, Kernel], Code]] = {}
-    common: ClassVar[list[Kernel]] = []
+    usually_needed: ClassVar[list[Kernel]] = []
     announced: ClassVar[set[str]] = set()
     lock = ForkSafeLock()
 
@@ -98,7 +98,7 @@ def load(kernels: Iterable[Kernel], machine: Target | None = None) -> None:
 
         obstacle = store.why_unwritable(missing[0], machine)
         _announce(obstacle)
-        missing = list(dict.fromkeys(missing + _load_cached(_Loader.common, machine)))
+        missing = list(dict.fromkeys(missing + _load_cached(_Loader.usually_needed, machine)))
         compiled = compile_all(missing, machine)
         if not obstacle:
             _announce(store.write(compiled, machine))
@@ -122,7 +122,7 @@ def fill(kernels: Iterable[Kernel]) -> None:
     with _Loader.lock:
         machine = target.current()
         loaded = [kernel for its_machine, kernel in _Loader.loaded if its_machine == machine]
-        wanted = dict.fromkeys([*kernels, *_Loader.common, *loaded])
+        wanted = dict.fromkeys([*kernels, *_Loader.usually_needed, *loaded])
         if missing := [kernel for kernel in wanted if not store.read(kernel, machine)]:
             obstacle = store.why_unwritable(missing[0], machine)
             if not obstacle:

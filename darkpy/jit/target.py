@@ -49,14 +49,11 @@ X86_LEVELS = {
 }
 
 
+@functools.cache
 def current() -> Target:
     """The host, unless DARKPY_TARGET names a lower x86 level."""
+    level = os.environ.get("DARKPY_TARGET", "")
     checked = os.environ.get("DARKPY_CHECK_BOUNDS", "0") != "0"
-    return _describe(os.environ.get("DARKPY_TARGET", ""), checked)
-
-
-@functools.cache
-def _describe(level: str, checked: bool) -> Target:
     features = llvm.get_host_cpu_features()
     triple = llvm.get_process_triple()
     host = Target(triple, llvm.get_host_cpu_name(), features.flatten(), 4, 32, checked)

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from darkpy.jit.cache import Kernel, common
+from darkpy.jit.cache import Kernel, usually_needed
 
-SUPPRESS = common(Kernel("darkpy.vision.kernels.boxes", "suppress"))
+SUPPRESS = usually_needed(Kernel("darkpy.vision.kernels.boxes", "suppress"))
 Boxes = NDArray[Any]  # [n, 4]
 
 

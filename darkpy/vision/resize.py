@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from darkpy.jit.cache import Kernel, common
+from darkpy.jit.cache import Kernel, usually_needed
 from darkpy.vision.images import Pixels
 
-RESAMPLE = common(Kernel("darkpy.vision.kernels.pixels", "resample"))
+RESAMPLE = usually_needed(Kernel("darkpy.vision.kernels.pixels", "resample"))
 Planes = NDArray[np.float32]  # [channels, height, width], from 0 to 1
 Positions = NDArray[np.floating]
 

@@ -8,6 +8,8 @@ A power is the mean square of a channel's values.
 """
 
 import functools
+import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +20,10 @@ from darkpy.graph import ops
 from darkpy.graph.graph import Graph, Node, Value, applies
 from darkpy.graph.ops import Array, Arrays, Parameter
 from darkpy.jit import target
-from darkpy.jit.cache import common
+from darkpy.jit.cache import usually_needed
 from darkpy.jit.memory import allocate
 
-WEIGH_CHANNELS = common(kernel("round_weights", "weigh_channels"))
+WEIGH_CHANNELS = usually_needed(kernel("round_weights", "weigh_channels"))
 SATURATING = {"logistic", "probability", "loggy", "tanh", "hardtan", "lhtan", "plse", "sign"}
 SMALLEST_POWER = 1e-30
 USUAL_CANCELLATION = 16  # up to this, estimates of it said nothing about real networks' errors
@@ -31,14 +33,47 @@ LARGEST_GAIN = 1e15  # leaves room in float32 for the products with it, and with
 Powers = NDArray[np.float64]
 
 
-class Balance:
-    """What is known of a dense convolution's input channels."""
+class Weighed(NamedTuple):
+    sums: Powers  # each filter's, were its inputs uncorrelated
+    importances: Powers  # each channel's squared weights, each over its filter's power, summed
 
-    def __init__(self, powers: Powers, importances: Powers, influence: float) -> None:
-        self.powers, self.importances = powers, importances
-        # The power of its sums' terms, as a share of its output's. It is under one where a shortcut
-        # is added, and over one where large terms cancel. Rounding noise follows the terms.
-        self.influence = influence
+
+class Balance:
+    """What is known of a dense convolution's channels. Its weights are read when first needed."""
+
+    def __init__(
+        self,
+        weights: Array,
+        inputs: Powers,
+        biases: Powers,
+        stated: Powers | None,
+        shortcut: Powers,
+    ) -> None:
+        """`stated` are the outputs' powers by batch norm, and `shortcut` those added to them."""
+        self.weights, self.inputs, self.biases = weights, inputs, biases
+        self.stated, self.shortcut = stated, shortcut
+
+    @functools.cached_property
+    def weighed(self) -> Weighed:
+        return _weigh(self.weights, self.inputs, len(self.biases))
+
+    @property
+    def outputs(self) -> Powers:
+        return self.weighed.sums + self.biases if self.stated is None else self.stated
+
+    @functools.cached_property
+    def influence(self) -> float:
+        """The power of its sums' terms, which rounding noise follows, as a share of the output's.
+
+        It is under one where a shortcut is added, and over one where large terms cancel. It is
+        infinite if the weights are too large or too small to be weighed.
+        """
+        sums, importances = self.weighed
+        with np.errstate(all="ignore"):
+            outputs = self.outputs + SMALLEST_POWER
+            cancellation = np.maximum(1, sums / outputs / USUAL_CANCELLATION)
+            share = float((cancellation * outputs / (outputs + self.shortcut)).mean())
+            return share if math.isfinite(share) and 0 < importances.sum() < math.inf else math.inf
 
     @functools.cached_property
     def gains(self) -> Array:
@@ -47,9 +82,9 @@ class Balance:
         Gains that make all channels' weights equally large bound the error for any input. A boost
         lowers it further if the powers are right, and is limited in case they are not.
         """
-        read = self.importances > 0
-        importances = self.importances[read]
-        contributions = importances * np.maximum(self.powers[read], SMALLEST_POWER)
+        read = self.weighed.importances > 0
+        importances = self.weighed.importances[read]
+        contributions = importances * np.maximum(self.inputs[read], SMALLEST_POWER)
         boosts = (contributions.mean() / contributions) ** 0.25
         ideal = np.sqrt(importances) * boosts.clip(1 / LARGEST_BOOST, LARGEST_BOOST)
         median = np.sort(ideal)[len(ideal) // 2]  # `np.median` would import `numpy.ma`, in 6 ms
@@ -84,9 +119,9 @@ class Balancer:
         self.balances: Balances = {}
 
     def balance(self, graph: Graph) -> Balances:
-        """For each dense convolution whose weights allow it."""
+        """For each dense convolution."""
         self.powers[graph.input] = np.ones(graph.input.shape.channels)
-        with np.errstate(all="ignore"):  # weights that are not finite leave their layer out
+        with np.errstate(all="ignore"):  # weights need not be finite
             for node in graph.nodes:
                 powers = self._output_powers(node)
                 usable = powers.shape == node.output.shape[:1] and np.isfinite(powers).all()
@@ -97,9 +132,7 @@ class Balancer:
         """Where the operation says nothing simple of them, any other number of powers will do."""
         op, inputs = node.op, [self.powers[value] for value in node.inputs]
         if isinstance(op, ops.Convolution) and not op.transposed:
-            powers = _activated(
-                self._convolved(node.layer, op, *inputs[: 2 - op.multiplies]), op.activation
-            )
+            powers = self._convolved(node.layer, op, inputs)
             return powers * inputs[1] if op.multiplies else sum(inputs[1:], powers)
         if isinstance(op, ops.Activation):
             return _activated(inputs[0] * op.gain**2 + op.shift**2, op)
@@ -119,37 +152,36 @@ class Balancer:
             return inputs[0]
         return np.ones(0)
 
-    def _convolved(
-        self, layer: int, op: ops.Convolution, inputs: Powers, shortcut: Powers | float = 0.0
-    ) -> Powers:
-        filters = op.weights.shape[0]
+    def _convolved(self, layer: int, op: ops.Convolution, inputs: list[Powers]) -> Powers:
+        """After its activation. It notes a dense convolution's balance."""
+        filters, weights = op.weights.shape[0], self.layout.array(self.block, op.weights)
         stated = self.normalised.get(op.bias) if op.bias else None
-        if op.groups > 1 and stated is not None:
-            return stated
-        weights = self.layout.array(self.block, op.weights)
-        bias = np.square(self.layout.array(self.block, op.bias), dtype=np.float64) if op.bias else 0
-        if weights.ndim == 3:  # depthwise
-            return np.asarray(inputs * np.square(weights, dtype=np.float64).sum((0, 1)) + bias)
-        per_group = [
-            _weigh(group, powers, filters // op.groups)
-            for group, powers in zip(weights, inputs.reshape(op.groups, -1), strict=True)
-        ]
-        sums = np.concatenate([sums for sums, _ in per_group])
-        outputs = sums + bias if stated is None else stated
-        importances = per_group[0][1]
-        if op.groups == 1 and np.isfinite(sums.sum()) and 0 < importances.sum() < np.inf:
-            cancellation = np.maximum(1, sums / (outputs + SMALLEST_POWER) / USUAL_CANCELLATION)
-            influence = np.mean(cancellation * outputs / (outputs + shortcut + SMALLEST_POWER))
-            self.balances[layer, op.weights] = Balance(inputs, importances, float(influence))
-        return outputs
+        known = np.ones(filters) if op.activation.name in SATURATING else stated
+        if op.groups > 1 and known is not None:
+            return known
+        zeros = np.zeros(filters)
+        biases = (zeros + self.layout.array(self.block, op.bias)) ** 2 if op.bias else zeros
+        if op.groups > 1:
+            return _grouped_sums(weights, inputs[0], filters) + biases
+        shortcut = inputs[1] if inputs[1:] and not op.multiplies else zeros
+        balance = Balance(weights[0], inputs[0], biases, stated, shortcut)
+        self.balances[layer, op.weights] = balance
+        return balance.outputs if known is None else known
+
+
+def _grouped_sums(weights: Array, inputs: Powers, filters: int) -> Powers:
+    if weights.ndim == 3:  # depthwise
+        return np.asarray(inputs * np.square(weights, dtype=np.float64).sum((0, 1)))
+    groups = zip(weights, inputs.reshape(len(weights), -1), strict=True)
+    return np.concatenate([_weigh(*group, filters // len(weights)).sums for group in groups])
 
 
 def _activated(powers: Powers, activation: ops.Activation) -> Powers:
     return np.ones_like(powers) if activation.name in SATURATING else powers
 
 
-def _weigh(weights: Array, inputs: Powers, filters: int) -> tuple[Powers, Powers]:
-    """The filters' powers and the channels' importances. `weights` is one group's, in panels."""
+def _weigh(weights: Array, inputs: Powers, filters: int) -> Weighed:
+    """`weights` is one group's, in panels."""
     panels, channels, *_, width = weights.shape
     lanes = target.current().lanes
     importances, sums = allocate(channels * lanes).reshape(-1, lanes), allocate(panels * width)
@@ -157,4 +189,5 @@ def _weigh(weights: Array, inputs: Powers, filters: int) -> tuple[Powers, Powers
     unit = max(inputs.max(), SMALLEST_POWER)  # so that float32 can hold them
     relative = np.maximum(inputs / unit, SMALLEST_POWER).astype(np.float32)
     WEIGH_CHANNELS(importances, sums.reshape(panels, width), taps, relative, filters)
-    return sums[:filters].astype(np.float64) * unit, importances @ np.ones(lanes)
+    with np.errstate(all="ignore"):
+        return Weighed(sums[:filters].astype(np.float64) * unit, importances @ np.ones(lanes))

@@ -9,9 +9,9 @@ from darkpy.backends.cpu.program import Call, kernel
 from darkpy.backends.cpu.steps import Steps
 from darkpy.backends.cpu.tasks import Region
 from darkpy.backends.cpu.views import ALL, LINE, View, ceil_div, product, split
-from darkpy.jit.cache import Kernel, common
+from darkpy.jit.cache import Kernel, usually_needed
 
-BLEND = common(kernel("elementwise", "blend"))
+BLEND = usually_needed(kernel("elementwise", "blend"))
 MULTIPLY_ADD = kernel("elementwise", "multiply_add")
 SUM_ROWS = kernel("elementwise", "sum_rows")
 

@@ -13,11 +13,11 @@ from darkpy.errors import CfgError
 from darkpy.graph.graph import Node
 from darkpy.graph.ops import Array, Arrays, Convolution, Learned, Parameter
 from darkpy.jit import target
-from darkpy.jit.cache import Kernel, common
+from darkpy.jit.cache import Kernel, usually_needed
 from darkpy.jit.memory import allocate
 from darkpy.jit.target import Target
 
-TRANSPOSE = common(Kernel("darkpy.backends.cpu.kernels.layout", "transpose"))
+TRANSPOSE = usually_needed(Kernel("darkpy.backends.cpu.kernels.layout", "transpose"))
 
 
 def panel_layout(filters: int) -> tuple[int, int]:

@@ -25,7 +25,7 @@ ARITHMETICS = {"float32": (), "auto": ("int16",), "int16": ("int16",), "int8": (
 FEWEST_CHANNELS = 16  # with fewer, a block's scale costs more than its products
 THREADS = 2  # for which the choice is made
 LEAST_GAIN = 1.1  # in speed, for a layer to leave float32; the estimates are no better than that
-LEAST_SAVING = 4000  # cycles besides, since each rounded layer adds half a millisecond to a start
+LEAST_SAVING = 10_000  # cycles besides, since each rounded layer adds half a millisecond to a start
 LAST_RESORT = 100  # times its cost is what `int16` counts for float32
 
 # See `Scheme.noise`. Bfloat16's is 2.3e-3 in every layer.
@@ -67,21 +67,12 @@ def choose(graph: Graph, balances: Balances, precision: str) -> dict[Value, Fixe
     """The layers that leave float32, by their outputs."""
     if not balances or _has_jumps(graph):
         return {}
-    layers = [
-        (node, balance)
-        for node in graph.nodes_of(ops.Convolution)
-        if (balance := balances.get((node.layer, node.op.weights)))
-        and node.op.weights.shape[1] >= FEWEST_CHANNELS
-        and node.inputs[0] is not graph.input  # of whose channels nothing is known
-    ]
-    machine = target.current()
-    menus = [
-        [
-            Option(cycles, variance * balance.influence, weight_bytes, scheme)
-            for cycles, variance, weight_bytes, scheme in _menu(machine, _job_of(node), precision)
-        ]
-        for node, balance in layers
-    ]
+    layers, menus = [], []
+    for node in graph.nodes_of(ops.Convolution):
+        balance = balances.get((node.layer, node.op.weights))
+        if balance and (menu := _weighed_menu(node, balance, precision, graph.input)):
+            layers.append((node, balance))
+            menus.append(menu)
     budget = NETWORK_NOISE**2
     if precision == "int8":
         budget = USUAL_INT8_NOISE**2 * sum(min(balance.influence, 1) for _, balance in layers)
@@ -100,6 +91,19 @@ def choose(graph: Graph, balances: Balances, precision: str) -> dict[Value, Fixe
         for (node, balance), option in zip(layers, chosen, strict=True)
         if option.scheme
     }
+
+
+def _weighed_menu(
+    node: Node[ops.Convolution], balance: Balance, precision: str, image: Value
+) -> Menu:
+    """With each variance as it counts for the network. It is empty if float32 is the one choice."""
+    # Nothing is known of the sizes of the image's channels.
+    if node.op.weights.shape[1] < FEWEST_CHANNELS or node.inputs[0] is image:
+        return []
+    menu = _menu(target.current(), _job_of(node), precision)
+    if len(menu) == 1 or balance.influence == math.inf:
+        return []
+    return [option._replace(variance=option.variance * balance.influence) for option in menu]
 
 
 def _has_jumps(graph: Graph) -> bool:
@@ -151,6 +155,7 @@ def _fastest_within(
 
 @functools.cache
 def _menu(machine: Target, job: costs.Job, precision: str) -> Menu:
+    """Float32, and the schemes that are faster."""
     float32 = _float32_cycles(job)
     float32 = LAST_RESORT * float32 if precision == "int16" else float32 / LEAST_GAIN - LEAST_SAVING
     menu = [Option(float32, 0.0, 0, None)]
@@ -160,7 +165,7 @@ def _menu(machine: Target, job: costs.Job, precision: str) -> Menu:
                 shape = scheme.weights_shape(job.shape[3], job.channels, math.prod(job.window))
                 cycles = fixed_costs.usual_cycles(machine, scheme, job, THREADS)
                 menu.append(Option(cycles, noise**2, 4 * math.prod(shape), scheme))
-    return menu
+    return [option for option in menu if option.cycles <= float32]
 
 
 def _job_of(node: Node[ops.Convolution]) -> costs.Job:

@@ -16,6 +16,7 @@ from darkpy.backends.cpu.views import (
     blocks,
     ceil_div,
     most,
+    opens_part,
     product,
     round_up,
     split,
@@ -108,7 +109,7 @@ def permute(plan: Plan, out: View, x: View, op: ops.Permute, accumulate: bool = 
         offsets.broadcast(relative.shape).at(pixels, runs),
     )
     tasks = plan.tasks.parts(2 * images * size)
-    opens_task = np.isin(np.arange(len(image)), split(len(image), tasks).start)
+    opens_task = opens_part(np.arange(len(image)), len(image), tasks)
     plan.step(
         "permute",
         [Call(GATHER.of(stride if length > 1 else 1), (*arguments, accumulate))],

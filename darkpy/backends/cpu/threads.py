@@ -8,9 +8,9 @@ import threading
 import numpy as np
 
 from darkpy.backends.cpu.kernels import table
-from darkpy.jit.cache import Kernel, common
+from darkpy.jit.cache import Kernel, usually_needed
 
-RUNNER = common(Kernel("darkpy.backends.cpu.kernels.runner", "runner"))
+RUNNER = usually_needed(Kernel("darkpy.backends.cpu.kernels.runner", "runner"))
 
 if sys.platform == "win32":
     _yield = ctypes.windll.kernel32.SwitchToThread

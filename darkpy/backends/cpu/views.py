@@ -66,6 +66,12 @@ def split(total: int, parts: int, unit: int = 1) -> Span:
     return Span(edges[:-1], edges[1:] - edges[:-1])
 
 
+def opens_part(index: PerRow, total: int, parts: int) -> PerRow:
+    """Whether each index is the first of one of the spans of `split(total, parts)`."""
+    parts = max(1, min(parts, total))
+    return index * parts % total < parts
+
+
 def blocks(total: int, size: int) -> Span:
     """Spans of `size`, the last perhaps shorter."""
     starts = np.arange(0, total, size)

@@ -31,14 +31,15 @@ from darkpy.backends.cpu.views import (
     blocks,
     ceil_div,
     most,
+    opens_part,
     product,
     round_up,
     split,
 )
-from darkpy.jit.cache import common
+from darkpy.jit.cache import usually_needed
 from darkpy.jit.machine import cache_floats
 
-PAD = common(kernel("layout", "pad"))
+PAD = usually_needed(kernel("layout", "pad"))
 DEPTHWISE = kernel("depthwise", "convolve")
 DEPTHWISE_GRADIENT = kernel("depthwise", "weight_gradient")
 
@@ -63,7 +64,7 @@ def convolve(plan: Plan, x: View, filt: Filter, output: Output) -> None:
     rows = split(height, ceil_div(strips, images), output.unit)
     (image_span, row_span, channels), (i, j, panel) = product(split(images, strips), rows, columns)
     region = Region(image_span, row_span, Span(0, width), channels, i * len(rows.start) + j)
-    opens_task = np.isin(panel, split(len(columns.start), column_parts).start)
+    opens_task = opens_part(panel, len(columns.start), column_parts)
     upcoming = None
     if paged:
         upcoming = following(weights, panel * depth * panel_width, depth * panel_width)
@@ -129,6 +130,7 @@ def convolve_chain(plan: Plan, x: View, stages: list[tuple[Filter, Output]]) -> 
     """Run convolutions one after another on each strip, so that the maps between stay in cache."""
     calls: list[Call] = []
     regions, panel = chain_regions(plan, stages)
+    opens_task = _chain_tasks(plan, stages[0][0], panel, len(regions[-1].patch))
     source, first_row = x.at(regions[0].images), 0
     for (filt, output), region in zip(stages, regions, strict=True):
         top, channels = filt.top(region.rows) - first_row, region.channels
@@ -143,12 +145,22 @@ def convolve_chain(plan: Plan, x: View, stages: list[tuple[Filter, Output]]) -> 
             arguments = out, source, filt.weights.at(ALL, ALL, channels), *geometry, *epilogue
             calls.append(Call(DEPTHWISE.of(*filt.size, filt.stride[1]), arguments))
         else:
-            a, before = windows(source, filt, top, store.out.shape)
+            a, before = windows(source, filt, top, store.out.shape, opens_task)
             weights = filt.matrix.at(ALL, panel)
             calls += [*before, dense_call(plan, store, a, weights, arithmetic=filt.arithmetic)]
         calls += after
         source = output.view
-    plan.step("chain" if len(stages) > 1 else "depthwise", calls, len(regions[-1].patch))
+    plan.step("chain" if len(stages) > 1 else "depthwise", calls, opens_task)
+
+
+def _chain_tasks(plan: Plan, first: Filter, panel: Span | slice, regions: int) -> PerRow:
+    """Whether each region opens a task. A rounded strip serves a whole run of panels."""
+    if not (first.rounded and isinstance(panel, Span)):
+        return np.ones(regions, bool)
+    panels = first.weights.shape[1]
+    strips = regions // panels
+    runs = math.lcm(strips, plan.threads) // strips if strips < 4 * plan.threads else 1
+    return opens_part(panel.start, panels, runs)
 
 
 def chain_regions(

@@ -16,12 +16,12 @@ from darkpy.backends.cpu.schemes import Rounded
 from darkpy.backends.cpu.tasks import Region
 from darkpy.backends.cpu.views import ALL, LINE, PerRow, Span, View, ceil_div, most, round_up
 from darkpy.graph.ops import LINEAR, Activation, Convolution, MaxPool, Pair, SumPool
-from darkpy.jit.cache import common
+from darkpy.jit.cache import usually_needed
 
 MATMUL = kernel("matmul", "matmul")
-common(MATMUL.of("float32"))
+usually_needed(MATMUL.of("float32"))
 TO_POINTS = kernel("winograd", "to_points")
-MAX_POOL = common(kernel("pooling", "max_pool"))
+MAX_POOL = usually_needed(kernel("pooling", "max_pool"))
 ACTIVATE = kernel("activation", "activate")
 PATCH_MOMENTS = kernel("statistics", "patch_moments")
 

@@ -32,6 +32,7 @@ from darkpy.backends.cpu.views import (
     blocks,
     ceil_div,
     most,
+    opens_part,
     product,
     round_up,
     split,
@@ -54,7 +55,7 @@ def convolve(plan: Plan, x: View, filt: Filter, output: Output, blocking: Blocki
     )
     patch = np.arange(len(panel)) // (panels * len(chunks.start))
     region = Region(area[0], area[1], area[2], columns, patch)
-    opens_task = np.isin(panel, split(panels, blocking.column_parts).start) & (chunk == 0)
+    opens_task = opens_part(panel, panels, blocking.column_parts) & (chunk == 0)
 
     tiles = tile_count(region, tiling)
     inputs = point_array(
@@ -94,7 +95,7 @@ def convolve_rounded(plan: Plan, x: View, filt: Filter, output: Output) -> None:
         blocks(output.shape[3], band_panels * panel_width),
     )
     region = Region(area[0], area[1], area[2], columns, np.arange(len(band)) // bands)
-    opens_task = np.isin(band, split(bands, blocking.column_parts).start)
+    opens_task = opens_part(band, bands, blocking.column_parts)
 
     tiles = tile_count(region, tiling)
     a = point_array("scratch", 1, tiling, tiles, block_count * scheme.input_slots).at(0)
