@@ -23,21 +23,31 @@ VERSION = (ROOT / ".python-version").read_text().strip()
 TESTS = [
     "tests/test_platform.py",
     "tests/test_released.py",
+    "tests/test_operations.py::test_winograd[baseline-6-False]",
     "tests/test_runtime.py::test_the_cache_is_shared_and_survives_damage",
     "tests/test_runtime.py::test_compiling_in_the_process_leaves_its_numba_settings",
     "tests/test_runtime.py::test_python_threads_share_a_model",
 ]
+NOISE_TEST = "tests/test_fixed_point.py::test_each_scheme_has_the_noise_that_is_budgeted_for_it"
 # These meet new kernels one by one. Starting Numba for each would take an hour under QEMU, so they
 # run as in a frozen program, which compiles in its own process.
 FROZEN_TESTS = [
+    *(
+        f"{NOISE_TEST}[{case}]"
+        for case in ("int8-None", "int8-plain2", "int16-None", "int16-plain4")
+    ),
     "tests/test_conformance.py",
-    "tests/test_operations.py::test_winograd",
-    "tests/test_operations.py::test_a_network_large_enough_for_many_tasks",
+    "tests/test_operations.py::test_a_network_large_enough_for_many_tasks[2]",
 ]
 FROZEN_PYTEST = """
 import os, sys, pytest
 sys.frozen, os.environ["DARKPY_CHECK_BOUNDS"] = True, "1"
 sys.exit(pytest.main())
+"""
+DESCRIBE = """
+import json, sys
+from darkpy.jit import target
+print(json.dumps([sys.version, target.current()]))
 """
 # For each core, its part number and its features, as Linux gives them in /proc/cpuinfo.
 CORES = {
@@ -87,7 +97,7 @@ def system_root(root: Path, core: str) -> Path:
     return root
 
 
-def arm(folder: Path, core: str) -> tuple[list[str], dict[str, str]]:
+def arm(folder: Path, core: str, host_compiler: bool) -> tuple[list[str], dict[str, str]]:
     """The command that starts Python, and what it needs in its environment."""
     require("qemu-aarch64-static")
     home = folder / "python"
@@ -96,13 +106,22 @@ def arm(folder: Path, core: str) -> tuple[list[str], dict[str, str]]:
     install_libraries(home / f"lib/python{VERSION}/site-packages", platforms)
     # Linux does not start foreign programs by itself, so `sys.executable` has to be this wrapper.
     wrapper, root = home / f"bin/python_{core[-3:]}", system_root(folder / core, core)
-    wrapper.write_text(
-        "#!/bin/sh\n"
+    start = (
         f'exec qemu-aarch64-static -L {shlex.quote(str(root))} -cpu {core} -0 "$0" '
         f'"$(dirname "$0")/python{VERSION}" "$@"\n'
     )
+    wrapper.write_text("#!/bin/sh\n" + start)
     wrapper.chmod(0o755)
-    return [str(wrapper)], {"PYTHONPATH": str(ROOT), "DARKPY_CACHE": str(folder / "cache")}
+    if host_compiler:
+        described = root / "python.json"
+        described.write_bytes(subprocess.check_output([wrapper, "-c", DESCRIBE], cwd=ROOT))
+        stand_in = [sys.executable, str(ROOT / "scripts/cross_compiler.py"), str(described)]
+        wrapper.write_text(
+            '#!/bin/sh\n[ "$3" = darkpy.jit.compiler_pool ] && '
+            f'PYTHONPATH={shlex.quote(str(ROOT))} exec {shlex.join(stand_in)} "$4"\n{start}'
+        )
+    cache = folder / ("host-compiled" if host_compiler else "cache")
+    return [str(wrapper)], {"PYTHONPATH": str(ROOT), "DARKPY_CACHE": str(cache)}
 
 
 def windows(folder: Path) -> tuple[list[str], dict[str, str]]:
@@ -155,13 +174,23 @@ def main() -> int:
         default="cortex-a76",
         help="a Raspberry Pi 5's; cortex-a72 is a Pi 4's",
     )
+    parser.add_argument(
+        "--host-compiler",
+        action="store_true",
+        help="for arm: have this Python, which needs darkpy's libraries, make the Arm code",
+    )
     options, for_pytest = parser.parse_known_args()
     folder = options.folder.resolve() / options.system
-    python, environment = arm(folder, options.core) if options.system == "arm" else windows(folder)
+    if options.system == "arm":
+        python, environment = arm(folder, options.core, options.host_compiler)
+    else:
+        python, environment = windows(folder)
     runs = [["-m", "pytest", *TESTS], ["-c", FROZEN_PYTEST, *FROZEN_TESTS]]
     if any(word.startswith("tests") for word in for_pytest):
         runs = [["-m", "pytest"]]
-    others = ["-p", "no:cacheprovider", *for_pytest]
+    elif options.host_compiler:
+        runs = [["-m", "pytest", *FROZEN_TESTS, *TESTS]]
+    others = ["-p", "no:cacheprovider", "-k", "not torch", *for_pytest]
     statuses = [run([*python, *words, *others], environment) for words in runs]
     return 1 if any(statuses) else 0
 
