@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT, run_cli
+from PIL import Image
 
 from darkpy.layers.network import ALIASES, LAYERS
 
@@ -43,13 +44,19 @@ def test_the_openvx_example(capsys):
 def test_the_tutorial(shared):
     for folder in "Annotations", "ImageSets", "JPEGImages":
         shutil.copytree(shared / "data/bccd" / folder, Path("BCCD", folder))
-    commands = re.findall(r"^\$ darkpy (.*)", "".join(blocks("docs/tutorial.md", "console")), re.M)
-    assert [c.split()[0] for c in commands] == ["init", "check", "train", "test", "detect"]
-    for command in commands:
-        shorter = ["--max-batches", 30] * command.startswith("train")
-        run_cli(*shlex.split(command), *shorter, check=True)
+    Path("new").mkdir()
+    for photo in sorted(Path("BCCD/JPEGImages").iterdir())[:3]:
+        Image.open(photo).rotate(180).save(Path("new", photo.name))
+    text = "".join(blocks("docs/tutorial.md", "console")).replace("--epochs 10", "--epochs 1")
+    sessions = [session.splitlines() for session in text.split("$ darkpy ")[1:]]
+    for command, *shown in sessions:
+        done = run_cli(*shlex.split(command), check=True)
+        if command.startswith(("init", "check", "add")):  # the others depend on a longer training
+            assert set(shown) <= set((done.stderr + done.stdout).splitlines())
+    assert "Images: 3 found, 3 taken (3 train)." in done.stdout
+    assert Path("cells/cells.names").read_text().split() == ["RBC", "WBC", "Platelets"]
     made = {path.name for path in Path().rglob("*")}
-    assert {"samples.jpg", "cells_chart.png", "curves.png", "BloodImage_00007_boxes.jpg"} <= made
+    assert {"samples.jpg", "cells_chart.png", "mistakes.html", "BloodImage_00007_boxes.jpg"} <= made
 
 
 def test_links_lead_somewhere_and_every_layer_has_a_row():

@@ -137,6 +137,7 @@ def _offer_files(paths: list[Path], readers: list[Reader]) -> dict[Path, str]:
 def _read_text_labels(
     folder: Folder, given: Path | None, choices: Choices, scratch: Path, others: list[Reader]
 ) -> list[Reader]:
+    """The reader of the folder's .txt labels, if it has any. `others` have found theirs."""
     if choices.format not in (None, Darknet.key, PixelText.key):
         return []
     darknet, pixels = Darknet(folder, choices, scratch), PixelText(folder, choices, scratch)
@@ -148,10 +149,9 @@ def _read_text_labels(
     namesakes = [path for path in texts if folder.has_image(path.stem)]
     if pixels.files or (others and not namesakes):
         return [pixels] * bool(pixels.files)
-    if any(isinstance(reader, Ultralytics) for reader in others) and not are_pixel_labels(
-        namesakes
-    ):
-        return []  # the same labels, with less to say about them
+    has_yaml = any(isinstance(reader, Ultralytics) for reader in others)
+    if has_yaml and not are_pixel_labels(namesakes):
+        return []  # its reader has taken these labels
     labels = {image: label for image in folder.images if (label := find_label(image))}
     in_pixels = are_pixel_labels(list(labels.values()) or namesakes)
     reader = pixels if in_pixels else darknet
@@ -169,6 +169,7 @@ def _read_text_labels(
 def _read_class_folders(
     folder: Folder, choices: Choices, scratch: Path, tagged: bool
 ) -> list[Reading]:
+    """If the images are `tagged` with classes anyway, folders that are not classes do no harm."""
     reader = ClassFolders(folder, choices, scratch)
     try:
         reader.read_all()
