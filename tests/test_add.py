@@ -12,7 +12,7 @@ import darkpy
 from darkpy.formats.project import open_project
 from darkpy.layers.network import Network
 from darkpy.layers.storage import save_arrays
-from darkpy.projects import gaps, grow
+from darkpy.projects import grow
 from darkpy.training.checkpoints import RunFiles
 
 BIRD = "<object><name>bird</name><bndbox><xmin>60</xmin><ymin>0</ymin><xmax>90</xmax>"
@@ -44,7 +44,7 @@ def pets(tmp_path):
 
 
 def test_old_images_classes_and_outputs_stay_as_they_were(pets, tmp_path):
-    model, (_, names, before) = darkpy.load(pets), read_project(pets)
+    model, (_, names, before) = darkpy.load(pets, precision="float32"), read_project(pets)
     done = run_cli("add", pets, birds(tmp_path / "more", "abcdefg"), check=True)
     assert "7 taken (6 train, 1 valid)" in done.stdout and "New classes: bird" in done.stdout
     _, grown_names, after = read_project(pets)
@@ -54,9 +54,9 @@ def test_old_images_classes_and_outputs_stay_as_they_were(pets, tmp_path):
         np.testing.assert_array_equal(new.truths[0], old.truths[0])
         np.testing.assert_allclose(new.truths[-1], [*old.truths[0], [0.375, 0.15, 0.15, 0.3, 2]])
     x = np.random.default_rng(0).random((1, 3, 128, 224), np.float32)
-    (old,), (new,) = model.forward(x), darkpy.load(pets).forward(x)
+    (old,), (new,) = model.forward(x), darkpy.load(pets, precision="float32").forward(x)
     kept = new.reshape(-1, 8, *new.shape[2:])[:, :7].reshape(old.shape)
-    np.testing.assert_allclose(kept, old, atol=1e-2 * abs(old).max())
+    np.testing.assert_allclose(kept, old, atol=1e-4 * abs(old).max())
     # Training starts from those weights however it is called, and the earlier run still loads.
     assert (pets / "pets_start.weights").read_bytes() == open_project(pets).weights().read_bytes()
     assert darkpy.load(pets / "pets_runs/pets_run1").names == names
@@ -97,24 +97,14 @@ def test_add_waits_for_no_training_run_and_guesses_no_numbering(pets, tmp_path):
     assert darkpy.add(pets, tmp_path / "more", names=pets / "pets.names").counts == {"train": 1}
 
 
-def test_old_classes_that_the_new_labels_lack_do_not_become_background(pets, tmp_path, monkeypatch):
-    class Finder:
-        """Finds an object of class 1, and mistakes the bird for another."""
-
-        network = Network.read(pets / "pets.cfg")
-
-        def detect(self, pixels, thresh, classes):
-            assert sorted(classes) == sorted(NAMES)
-            boxes = np.array([[0.8, 0.5, 0.2, 0.4], [0.375, 0.15, 0.15, 0.3]], np.float32)
-            return darkpy.Detections(boxes, np.ones(2), np.ones(2, int), (200, 100), NAMES)
-
-    monkeypatch.setattr(gaps, "load", lambda *_: Finder())
-    darkpy.add(pets, birds(tmp_path / "more", "abcdefg", others=[]))
-    train, valid = read_project(pets)[2]
-    found = [0.8, 0.5, 0.2, 0.4, 1]
-    np.testing.assert_allclose(train.truths[-1][1:], [found], 1e-5)
-    np.testing.assert_allclose(valid.ignored[-1], [found], 1e-5)
-    assert len(valid.truths[-1]) == 1 and [len(boxes) for boxes in valid.ignored] == [0, 0, 1]
+def test_new_difficult_objects_get_a_list_that_covers_the_old_images_too(pets, tmp_path, caplog):
+    for path in birds(tmp_path / "more/val", "ab", others=[]).glob("b.xml"):
+        put(path, path.read_text().replace("</name>", "</name><difficult>1</difficult>"))
+    darkpy.add(pets, tmp_path / "more")
+    valid = read_project(pets)[2][1]
+    assert [len(boxes) for boxes in valid.truths] == [2, 2, 1, 0]
+    assert [len(boxes) for boxes in valid.ignored] == [0, 0, 0, 1]
+    assert f"no labels of {NAMES[1]}, {NAMES[0]}" in caplog.text
 
 
 def test_a_classifier_gains_a_class_whose_name_is_no_folders(tmp_path):

@@ -93,11 +93,6 @@ def init(arguments: tuple[str, ...], named: str | None, out: Path, **options: An
 @click.argument("project", type=Path)
 @click.argument("datasets", nargs=-1, required=True, metavar="DATASET...")
 @click.option("--relabel", is_flag=True, help="Images that the project has take DATASET's labels.")
-@click.option(
-    "--fill/--no-fill",
-    default=True,
-    help="Let the best weights mark old classes that DATASET has no labels for [default: fill].",
-)
 @reading_options
 def add(project: Path, datasets: tuple[str, ...], **options: Any) -> None:
     """Add each DATASET, in any format that init reads, to PROJECT.

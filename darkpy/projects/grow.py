@@ -23,11 +23,11 @@ from darkpy.layers.network import Network
 from darkpy.layers.retarget import with_classes, with_more_classes
 from darkpy.layers.storage import load_arrays, save_arrays
 from darkpy.projects import joining, recipe, sources
-from darkpy.projects.gaps import fill_gaps
 from darkpy.projects.readers.base import Choices
 from darkpy.projects.samples import NO_BOXES, Account, Sample, Source
 from darkpy.projects.splits import SPLITS, by_split, set_aside
 from darkpy.projects.writing import needs_ignoring, write_lines, write_samples
+from darkpy.training.audit import some_of
 from darkpy.training.checkpoints import RunFiles
 from darkpy.training.datasets import difficult_key, read_datasets
 
@@ -46,13 +46,11 @@ def add(
     seed: int = 0,
     link: bool = False,
     relabel: bool = False,
-    fill: bool = True,
     **choices: Any,
 ) -> Addition:
     """The project's images keep their splits, and its classes their numbers.
 
     With `relabel`, an image that the project already has takes the data set's labels.
-    With `fill`, the best weights mark objects of the project's classes that the data set lacks.
     `choices` are the fields of `Choices`, which settle how a data set is read.
     """
     folder, paths = open_project(project), sources.as_paths(dataset)
@@ -76,9 +74,11 @@ def add(
         counts = {split: len(samples) for split, samples in splits.items()}
         if not joined.new and not joined.relabelled:
             return Addition(taken, counts, [])
-        if source.detects:
-            weights = folder.trained() if fill else None
-            splits = fill_gaps(splits, network, weights, held.names, joined.lacking)
+        if source.detects and joined.new and joined.lacking:
+            log.warning(
+                "The new images have no labels of %s; any that they show count as background",
+                some_of(joined.lacking),
+            )
         with transaction(folder.folder) as changes:
             growth = Growth(folder, data, changes)
             growth.add_images(held, splits, growth.add_names(held, joined.names), link)
