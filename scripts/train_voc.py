@@ -19,9 +19,9 @@ from darkpy.formats.weights import read_header, write_weights
 from darkpy.graph import ops
 from darkpy.layers.network import Network
 from darkpy.layers.storage import load_arrays, save_arrays
-from darkpy.projects import pascal
+from darkpy.projects import sources
 from darkpy.projects.create import write_split
-from darkpy.projects.sources import Folder
+from darkpy.projects.readers.base import Choices
 from darkpy.vision import resize
 from darkpy.vision.images import read_image
 
@@ -94,12 +94,8 @@ def narrow_swish_inputs(cfg, weights, photos, out):
     save_arrays(network, out, arrays, read_header(weights).seen)
 
 
-@click.command(help=__doc__)
-@click.argument("voc", type=click.Path(exists=True, resolve_path=True, path_type=Path))
-@click.argument("work", type=click.Path(resolve_path=True, path_type=Path))
-def main(voc, work):
-    if not (work / "test.data").exists():
-        source = pascal.read(Folder(voc))
+def write_lists(voc, work):
+    with sources.opened([voc], Choices(format="voc"), link=True) as source:
         # Difficult objects are learned from, and ignored in the test.
         trainval = [
             sample._replace(boxes=np.concatenate([sample.boxes, sample.ignored]))
@@ -112,6 +108,14 @@ def main(voc, work):
             keys = write_split(work, "voc", split, samples, [], link=True)
             keys["names"] = BUNDLED / "voc.names"
             (work / f"{split}.data").write_text("".join(f"{k} = {v}\n" for k, v in keys.items()))
+
+
+@click.command(help=__doc__)
+@click.argument("voc", type=click.Path(exists=True, resolve_path=True, path_type=Path))
+@click.argument("work", type=click.Path(resolve_path=True, path_type=Path))
+def main(voc, work):
+    if not (work / "test.data").exists():
+        write_lists(voc, work)
 
     def run(*arguments):
         subprocess.run([sys.executable, "-m", "darkpy", *map(str, arguments)], cwd=work, check=True)

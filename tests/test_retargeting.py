@@ -5,6 +5,7 @@ import pytest
 from helpers import ROOT, copied, network_from, random_arrays
 
 import darkpy
+from darkpy import backends
 from darkpy.layers.network import Network
 from darkpy.layers.retarget import with_classes, with_more_classes
 from darkpy.layers.storage import initial_arrays
@@ -42,15 +43,16 @@ def test_added_classes_leave_the_old_outputs_as_they_were(cfg):
     rng, new = np.random.default_rng(0), with_classes(old, old.classes + 2)
     arrays, x = random_arrays(old, rng), rng.random((1, *old.graph.input.shape), np.float32)
     grown = with_more_classes(old, copied(arrays), new)
-    (before,) = darkpy.Model(old, arrays, None, 1).forward(x)
-    (after,) = darkpy.Model(new, grown, None, 1).forward(x)
+    backend = backends.open(threads=1, precision="float32")
+    (before,) = darkpy.Model(old, arrays, None, backend).forward(x)
+    (after,) = darkpy.Model(new, grown, None, backend).forward(x)
     if cfg == "small-yolov1":  # each cell's classes, then everything else
         cells = old.heads[0].side ** 2
         classes, rest = np.split(after.ravel(), [cells * new.classes])
         kept = np.concatenate([classes.reshape(cells, -1)[:, :-2].ravel(), rest])
     else:
         kept = after.reshape(-1, 5 + new.classes, *after.shape[2:])[:, :-2].ravel()
-    np.testing.assert_allclose(kept, before.ravel(), atol=1e-2 * abs(before).max())
+    np.testing.assert_allclose(kept, before.ravel(), atol=1e-4 * abs(before).max())
 
 
 def test_tiny_yolov3_has_the_masks_of_its_published_weights():

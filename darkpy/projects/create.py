@@ -126,12 +126,21 @@ def _write_data_set(
         keys |= {"labels": f"{name}_folders.txt", "names": f"{name}.names"}
         write_lines(out / keys["labels"], folders)
     for split, samples in splits.items():
-        place, ignoring = f"{name}_{split}", needs_ignoring(split, samples)
-        written = write_samples(out / place, place, samples, folders, link, ignoring)
-        for key, lines in (split, written.images), (difficult_key(split), written.ignored):
-            if lines:
-                keys[key] = f"{name}_{key}.txt"
-                write_lines(out / keys[key], lines)
+        keys |= write_split(out, name, split, samples, folders, link)
+    return keys
+
+
+def write_split(
+    out: Path, name: str, split: str, samples: list[Sample], folders: list[str], link: bool
+) -> dict[str, str]:
+    """Its images, labels and lists. Returns the .data file's keys for them."""
+    place, keys = f"{name}_{split}", {}
+    ignoring = needs_ignoring(split, samples)
+    written = write_samples(out / place, place, samples, folders, link, ignoring)
+    for key, lines in (split, written.images), (difficult_key(split), written.ignored):
+        if lines:
+            keys[key] = f"{name}_{key}.txt"
+            write_lines(out / keys[key], lines)
     return keys
 
 
