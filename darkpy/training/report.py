@@ -80,10 +80,11 @@ def write_detector_page(
     summary = markup(t"""mAP@0.5 {scores["map50"] or 0:.1%} on {scores["images"]:,} images.
 Everything below is at the threshold with the best F1, {best["threshold"]:.3f}, where precision is
 {best["precision"]:.1%} and recall {best["recall"]:.1%}.""")
+    gap_list = markup(t"""<p>These detections score {CONFIDENT:.0%} or more where there is no label,
+and have dashed boxes below. If the object is real, label it. The surest {len(listed_gaps)} are
+listed.</p>{_table(["image", "class", "score"], gap_rows)}""")
     body = markup(t"""<h2 id="gaps">Likely gaps in the labels: {len(gaps):,}</h2>
-<p>These detections score {CONFIDENT:.0%} or more where there is no label, and have dashed boxes
-below. If the object is real, label it. The surest {len(listed_gaps)} are listed.</p>
-{_table(["image", "class", "score"], gap_rows) if gap_rows else ""}
+{gap_list if gaps else ""}
 <h2 id="images">The worst images</h2>
 <p>{sum(map(bool, counts)):,} images have mistakes, and {len(shown)} are shown. A box is right if it
 has a label's class and overlaps it by an IoU above {TIGHT}, and loose if only above {LOOSE}.
@@ -166,7 +167,7 @@ def _box(
     row: np.ndarray, picture: Picture, verdict: Verdict, name: str, gap: bool = False
 ) -> Markup:
     left, top, right, bottom = (to_corners(row).clip(0, 1) * (picture.size * 2)).tolist()
-    text = markup(t'<text x="{left + 3:.0f}" y="{top + 14:.0f}">{name}</text>')
+    text = markup(t'<text x="{left + 3:.0f}" y="{top + 17:.0f}">{name}</text>')
     return markup(t"""<g class="{verdict}{" gap" * gap}"><title>{name}: {_words(verdict)}</title>
 <rect x="{left:.1f}" y="{top:.1f}" width="{right - left:.1f}" height="{bottom - top:.1f}"/>
 {text if verdict in MISTAKES else ""}</g>""")
