@@ -9,6 +9,7 @@ A power is the mean square of a channel's values.
 
 import functools
 import math
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ WEIGH_CHANNELS = usually_needed(kernel("round_weights", "weigh_channels"))
 SATURATING = {"logistic", "probability", "loggy", "tanh", "hardtan", "lhtan", "plse", "sign"}
 SMALLEST_POWER = 1e-30
 USUAL_CANCELLATION = 16  # up to this, estimates of it said nothing about real networks' errors
+LEAST_PART = 0.1  # of a join, since a reader may weigh a small part heavily
 LARGEST_BOOST = 4
 LARGEST_GAIN = 1e15  # leaves room in float32 for the products with it, and with its inverse
 
@@ -42,16 +44,11 @@ class Balance:
     """What is known of a dense convolution's channels. Its weights are read when first needed."""
 
     def __init__(
-        self,
-        weights: Array,
-        inputs: Powers,
-        biases: Powers,
-        stated: Powers | None,
-        shortcut: Powers,
+        self, weights: Array, inputs: Powers, biases: Powers, stated: Powers | None
     ) -> None:
-        """`stated` are the outputs' powers by batch norm, and `shortcut` those added to them."""
-        self.weights, self.inputs, self.biases = weights, inputs, biases
-        self.stated, self.shortcut = stated, shortcut
+        """`stated` are the outputs' powers by batch norm."""
+        self.weights, self.inputs, self.biases, self.stated = weights, inputs, biases, stated
+        self.share = 1.0  # of the network's outputs that comes through it
 
     @functools.cached_property
     def weighed(self) -> Weighed:
@@ -63,17 +60,16 @@ class Balance:
 
     @functools.cached_property
     def influence(self) -> float:
-        """The power of its sums' terms, which rounding noise follows, as a share of the output's.
+        """How much the variance of its rounding counts. Infinite if the weights cannot be weighed.
 
-        It is under one where a shortcut is added, and over one where large terms cancel. It is
-        infinite if the weights are too large or too small to be weighed.
+        Rounding follows the size of a sum's terms, so it counts for more where they cancel.
         """
         sums, importances = self.weighed
         with np.errstate(all="ignore"):
-            outputs = self.outputs + SMALLEST_POWER
-            cancellation = np.maximum(1, sums / outputs / USUAL_CANCELLATION)
-            share = float((cancellation * outputs / (outputs + self.shortcut)).mean())
-            return share if math.isfinite(share) and 0 < importances.sum() < math.inf else math.inf
+            cancellation = sums / (self.outputs + SMALLEST_POWER) / USUAL_CANCELLATION
+            factor = float(np.maximum(1, cancellation).mean())
+            usable = math.isfinite(factor) and 0 < importances.sum() < math.inf
+        return self.share * factor if usable else math.inf
 
     @functools.cached_property
     def gains(self) -> Array:
@@ -126,7 +122,24 @@ class Balancer:
                 powers = self._output_powers(node)
                 usable = powers.shape == node.output.shape[:1] and np.isfinite(powers).all()
                 self.powers[node.output] = powers if usable else np.ones(node.output.shape.channels)
+            self._find_shares(graph)
         return self.balances
+
+    def _find_shares(self, graph: Graph) -> None:
+        """Each output is a whole. Where maps are joined or added, they divide it by their power."""
+        shares = defaultdict(float, dict.fromkeys(graph.outputs, 1.0))
+        for node in reversed(graph.nodes):
+            op, share = node.op, min(1.0, shares[node.output])
+            parts = [1.0] * len(node.inputs)
+            adds = isinstance(op, ops.Convolution) and len(parts) > 1 and not op.multiplies
+            if adds or isinstance(op, ops.Concat | ops.Add):
+                whole = self.powers[node.output].sum() + SMALLEST_POWER
+                parts = [self.powers[value].sum() / whole for value in node.inputs]
+                parts = [max(LEAST_PART, p) for p in ([1 - parts[1], parts[1]] if adds else parts)]
+            for value, part in zip(node.inputs, parts, strict=True):
+                shares[value] += share * part
+            if isinstance(op, ops.Convolution) and (node.layer, op.weights) in self.balances:
+                self.balances[node.layer, op.weights].share = share * parts[0]
 
     def _output_powers(self, node: Node) -> Powers:
         """Where the operation says nothing simple of them, any other number of powers will do."""
@@ -163,8 +176,7 @@ class Balancer:
         biases = (zeros + self.layout.array(self.block, op.bias)) ** 2 if op.bias else zeros
         if op.groups > 1:
             return _grouped_sums(weights, inputs[0], filters) + biases
-        shortcut = inputs[1] if inputs[1:] and not op.multiplies else zeros
-        balance = Balance(weights[0], inputs[0], biases, stated, shortcut)
+        balance = Balance(weights[0], inputs[0], biases, stated)
         self.balances[layer, op.weights] = balance
         return balance.outputs if known is None else known
 

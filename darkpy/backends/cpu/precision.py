@@ -33,7 +33,7 @@ LAYER_NOISE = {"int16": 8e-4, "int8": 4e-2}  # the most, by the layer's arithmet
 # The root of the sum of the layers' squares. In real detectors, the largest change in a score is
 # about as large as this sum.
 NETWORK_NOISE = 1.6e-3
-USUAL_INT8_NOISE = 1.15e-2  # of a calibrated 8-bit layer; `int8` may have this much on average
+USUAL_INT8_NOISE = 9e-3  # what `int8` may have in each layer, on average; calibrated int8 has more
 
 # Rounded Winograd points take up to 4.5 times the room of their filters, and time to fill it.
 FREE_BYTES = 96 << 20  # that any network may spend on rounded weights
