@@ -69,7 +69,7 @@ def test_a_model_folder_gives_its_names_only_if_they_fit(tmp_path):
         (["detect", IMAGE, CFG], "give a .weights file"),
         (["detect", "*.jpg", CFG, WEIGHTS], "no images here"),
         (["detect", IMAGE, CFG, WEIGHTS, "--thresh", "25"], "from 0 to 1"),
-        (["detect", IMAGE, CFG, WEIGHTS, "--device", "cuda"], "not available"),
+        (["detect", IMAGE, CFG, WEIGHTS, "--device", "tpu"], "not available"),
         (["detect", IMAGE, CFG, WEIGHTS, "--size", "0x5"], "such as 416x416"),
         (["detect", IMAGE, CFG, WEIGHTS, "--out", CFG], "cannot be written"),
         (["classify", IMAGE, CFG, WEIGHTS], "not a classifier"),

@@ -15,6 +15,7 @@ from darkpy.cli import cli
 from darkpy.formats.weights import read_header
 
 CLEAN = AWKWARD / "cfg/clean.cfg", AWKWARD / "weights/clean.weights"
+EXACT = "--precision=float32"  # to match Darknet's printed digits
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +37,7 @@ def voc(shared):
     Path("dog.txt").write_text("6 .75 .22 .28 .16\n1 .45 .48 .6 .52\n11 .28 .66 .24 .55\n")
     Path("v.txt").write_text("dog.png\n")
     Path("v.data").write_text(f"classes=20\nnames={folder}/voc.names\nvalid=v.txt\ntrain=v.txt\n")
-    return "v.data", next(folder.glob("*.cfg")), next(folder.glob("*.weights"))
+    return "v.data", next(folder.glob("*.cfg")), next(folder.glob("*.weights")), EXACT
 
 
 def test_detector_test(voc):
@@ -92,7 +93,7 @@ def test_classifier(shared):
     Path("l.txt").write_text("\n".join("malamute" if i == 14 else f"c{i}" for i in range(1000)))
     names = folder / "imagenet.shortnames.list"
     Path("c.data").write_text(f"top=2\nnames={names}\nlabels=l.txt\nvalid=v.txt")
-    files = "c.data", folder / "tiny.cfg", folder / "tiny.weights"
+    files = "c.data", folder / "tiny.cfg", folder / "tiny.weights", EXACT
     printed = run("classifier", "predict", *files, "malamute.png").stdout
     assert re.search(r"milli-seconds.\ndogsled: 0.4506\d\d\nmalamute: 0.1200\d\d\n$", printed)
     assert "\n0: top 1: 0.000000, top 2: 1.000000" in run("classifier", "valid", *files).stdout

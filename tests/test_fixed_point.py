@@ -4,7 +4,6 @@ import gc
 
 import numpy as np
 import pytest
-import reference
 from checks import conv, net
 from helpers import ROOT, copied, network_from, random_arrays, run_cli, write_cfg
 from PIL import Image
@@ -16,7 +15,7 @@ from darkpy.backends.cpu.convolution import fixed_costs
 from darkpy.backends.cpu.kernels import arithmetic
 from darkpy.backends.cpu.kernels.tilings import FIXED_POINT_TILINGS, Tiling, matrices
 from darkpy.backends.cpu.schemes import Scheme
-from darkpy.graph import ops
+from darkpy.graph import ops, reference
 from darkpy.layers.network import Network
 from darkpy.layers.storage import save_arrays
 

@@ -125,7 +125,11 @@ def test_kernels_depend_only_on_digested_source(tmp_path, folder):
     package = ".".join(folder.relative_to(store.PACKAGE.parent).parts)
     modules = [f"{package}.{file.stem}" for file in folder.glob("[!_]*.py")]
     script = f"""
-import sys, darkpy.jit.compiler, {", ".join(modules)}
+import sys, darkpy.backends
+for name in [name for name in sys.modules if name.startswith("darkpy.")]:
+    if name != "darkpy.backends":  # what that package imports for itself shapes no kernel
+        del sys.modules[name]
+import darkpy.jit.compiler, {", ".join(modules)}
 print(*(m.__file__ for name, m in sys.modules.items() if name.startswith("darkpy")), sep="\\n")
 """
     imported = map(Path, outcome(start(tmp_path, script))[0].splitlines())
@@ -141,14 +145,12 @@ arm = target.Target("aarch64-unknown-linux-gnu", "generic", "+neon", 4, 32, Fals
 target.current = lambda: arm
 llvm.initialize_all_targets(); llvm.initialize_all_asmprinters()
 from darkpy.jit import compiler
-from numba.core import codegen
-# Numba would also make code for the host, which lacks Arm's intrinsics.
-codegen.JITCodeLibrary._finalize_specific = codegen.JITCPUCodegen.set_env = lambda *_: None
+compiler.skip_numbas_own_code()
 kernels = [
-    ("matmul", "matmul", ()), ("runner", "runner", ()), ("layout", "transpose", ()),
+    ("matmul", "matmul", ("float32",)), ("runner", "runner", ()), ("layout", "transpose", ()),
     ("layout", "pad", ()), ("pooling", "max_pool", ()),
-    ("winograd", "to_points", ("plain", 6, "input")),
-    ("winograd", "from_points", ("down", 4, "output")),
+    ("winograd", "to_points", ("plain", 6, False, "input")),
+    ("winograd", "from_points", ("down", 4, False, "output")),
     ("depthwise", "convolve", (3, 3, 1)), ("activation", "activate", ("mish",)),
 ]
 home = "darkpy.backends.cpu.kernels."
