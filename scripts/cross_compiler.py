@@ -20,12 +20,8 @@ def main() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
 
-    from numba.core import codegen
-
     from darkpy.jit import compiler_pool
 
-    # Numba would also make code for the host, which lacks Arm's intrinsics.
-    codegen.JITCodeLibrary._finalize_specific = codegen.JITCPUCodegen.set_env = lambda *_: None
     compiler_pool.serve(int(sys.argv[2]))
 
 

@@ -5,6 +5,7 @@ pipe of its own, since anything may print to stdout: a `sitecustomize`, a debugg
 """
 
 import contextlib
+import gc
 import os
 import pickle
 import re
@@ -152,6 +153,8 @@ else:
 
 def serve(handle: int) -> None:
     """Say which Python this is and what it compiles for, then answer until stdin closes."""
+    gc.disable()  # searching for garbage takes a fifth of the time, if it starts by itself
+    sys.modules["scipy"] = None  # type: ignore[assignment]  # which Numba would import, for nothing
     from darkpy.jit import compiler
     from darkpy.jit.language import TARGET
 
@@ -160,6 +163,8 @@ def serve(handle: int) -> None:
         _send((sys.version, TARGET), replies)
         while kernel := _next_message(sys.stdin.buffer):
             _send(_compile_here(kernel, TARGET), replies)
+            gc.collect(0)
+    os._exit(0)  # the parent waits, and need not while every object is freed
 
 
 if __name__ == "__main__":
