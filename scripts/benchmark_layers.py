@@ -293,7 +293,7 @@ def compare(name, images, channels, side, steps):
         return np.min(theirs, 0) / (own_seconds(engine.program, engine.first_backward_step), both)
     # A second output keeps the first layer from being fused with the one that is timed.
     apart = graph._replace(outputs=[*graph.outputs, network.layers[0].output])
-    runnable = Inference(apart, arrays, THREADS).plan(len(x), THREADS, steps)
+    runnable = Inference(apart, arrays, THREADS, "float32").plan(len(x), THREADS, steps)
     runnable.program.lend(x)
     return np.min(theirs, 0) / (own_seconds(runnable.program, runnable.end), both)
 
