@@ -1,9 +1,11 @@
 """The .weights format: a header, then float32 arrays with no shapes, names or padding."""
 
+import bisect
+import io
 import itertools
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +17,7 @@ from darkpy.formats.files import admit_input, identify_impostor, reason, replaci
 
 Array = NDArray[np.float32]
 PJREDDIE, ALEXEYAB = (0, 2, 0), (0, 2, 5)  # the versions that their last releases write
+RUN_BYTES = 16 << 20  # enough for huge pages, which are much quicker to fill
 
 
 class Entry(NamedTuple):
@@ -70,19 +73,35 @@ def read_weights(path: Path, entries: list[Entry], allow_backbone: bool = False)
     try:
         with path.open("rb") as file:
             file.seek(length)
-            for entry in entries[:count]:
-                array = np.empty(entry.shape, "<f4")
-                if file.readinto(array.data) != array.nbytes:
-                    raise WeightsError(f"{path}: the file changed while it was being read")
-                if not np.isfinite(array).all():
-                    raise WeightsError(
-                        f"{path}: layer {entry.layer} holds NaN or infinite values, so the run "
-                        "that wrote it diverged; use an earlier checkpoint"
-                    )
-                arrays.append(array)
+            for run in _runs(entries[:count]):
+                arrays += _read_run(path, file, run)
     except OSError as problem:
         raise WeightsError(f"{path}: {reason(problem)}") from None
     return arrays
+
+
+def _runs(entries: list[Entry]) -> Iterator[list[Entry]]:
+    """Neighbours share one read and one allocation, which is freed with the last of them."""
+    ends = itertools.accumulate(4 * math.prod(entry.shape) for entry in entries)
+    pairs = zip(ends, entries, strict=True)
+    for _, run in itertools.groupby(pairs, lambda pair: pair[0] // RUN_BYTES):
+        yield [entry for _, entry in run]
+
+
+def _read_run(path: Path, file: io.BufferedReader, entries: list[Entry]) -> list[Array]:
+    edges = [0, *itertools.accumulate(math.prod(entry.shape) for entry in entries)]
+    floats = np.empty(edges[-1], "<f4")
+    if file.readinto(floats.data) != floats.nbytes:
+        raise WeightsError(f"{path}: the file changed while it was being read")
+    # A NaN or an infinity would reach one of the two.
+    if floats.size and not np.isfinite([floats.min(), floats.max()]).all():
+        entry = entries[bisect.bisect(edges, np.isfinite(floats).argmin()) - 1]
+        raise WeightsError(
+            f"{path}: layer {entry.layer} holds NaN or infinite values, so the run "
+            "that wrote it diverged; use an earlier checkpoint"
+        )
+    spans = zip(entries, itertools.pairwise(edges), strict=True)
+    return [floats[start:end].reshape(entry.shape) for entry, (start, end) in spans]
 
 
 def _match_size(

@@ -84,7 +84,11 @@ class Layout:
         """A new block. Each array is taken out of `arrays` as it is copied, to bound memory."""
         block: Array = allocate(self.size)
         for parameter in self.slots:
-            for packed, plain in self._pairs(block, parameter, arrays.pop(parameter)):
+            array = arrays.pop(parameter)
+            if array.ndim == 1:  # a kernel's call would take longer
+                self.array(block, parameter)[:] = array
+                continue
+            for packed, plain in self._pairs(block, parameter, array):
                 TRANSPOSE(packed, plain)
         return block
 
