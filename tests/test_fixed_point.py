@@ -13,7 +13,7 @@ from darkpy import backends, cgroups
 from darkpy.backends.cpu import inference, precision
 from darkpy.backends.cpu.convolution import fixed_costs
 from darkpy.backends.cpu.kernels import arithmetic
-from darkpy.backends.cpu.kernels.tilings import FIXED_POINT_TILINGS, Tiling, matrices
+from darkpy.backends.cpu.kernels.tilings import FIXED_POINT_TILINGS, Tiling
 from darkpy.backends.cpu.schemes import Scheme
 from darkpy.graph import ops, reference
 from darkpy.layers.network import Network
@@ -75,14 +75,6 @@ def noise(network, arrays, x, axis=None, **options):
 
 def linear(filters, size=3, more=""):
     return conv(filters, size, more, activation="linear")
-
-
-@pytest.mark.parametrize("tiling", FIXED_POINT_TILINGS, ids=str)
-def test_tilings_are_exact(tiling):
-    rng, (samples, weights, output) = np.random.default_rng(0), matrices(tiling).values()
-    x, taps = rng.standard_normal(samples.shape[1]), rng.standard_normal(3)
-    expected = np.correlate(x, taps)[:: tiling.input_step // tiling.size]
-    np.testing.assert_allclose(output @ (weights @ taps * (samples @ x)), expected, atol=1e-9)
 
 
 @pytest.mark.parametrize("tiling", [None, *FIXED_POINT_TILINGS], ids=str)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from darkpy.backends import Conditions
 from darkpy.backends.cpu.convolution import costs, lower
-from darkpy.backends.cpu.kernels.tilings import TILINGS, matrices
+from darkpy.backends.cpu.kernels.tilings import FIXED_POINT_TILINGS, TILINGS, matrices
 from darkpy.errors import CfgError
 from darkpy.layers.activations import ACTIVATIONS
 from darkpy.layers.storage import initial_arrays
@@ -83,7 +83,7 @@ def test_crop_feeds_the_first_convolution(each_width):
     check(net(15, 12) + "[crop] crop_width=10 crop_height=7" + conv(5))
 
 
-@pytest.mark.parametrize("tiling", TILINGS, ids=str)
+@pytest.mark.parametrize("tiling", TILINGS + FIXED_POINT_TILINGS, ids=repr)
 def test_tilings_are_exact(tiling):
     rng, (samples, weights, output) = np.random.default_rng(0), matrices(tiling).values()
     x, taps = rng.standard_normal(samples.shape[1]), rng.standard_normal(3)

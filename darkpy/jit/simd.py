@@ -108,11 +108,6 @@ def minimum(typing: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
-def magnitude(typing: Any, x: Any) -> Any:
-    return vector(x), _lanewise(emit.magnitude)
-
-
-@intrinsic
 def any_lane(typing: Any, condition: Any) -> Any:
     def combine(builder: Any, lanes: emit.Value) -> emit.Value:
         return emit.call(builder, f"llvm.vector.reduce.or.v{LANES}i1", emit.MASK.element, [lanes])

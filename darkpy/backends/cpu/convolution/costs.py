@@ -38,6 +38,15 @@ MOST_KEPT = 5 << 16  # of those, that inference keeps from one run to the next
 Patches = tuple[int, int, int]  # into how many parts images, rows and columns are cut
 
 
+def tiling_kind(
+    window: tuple[int, int], stride: tuple[int, int], dilation: tuple[int, int]
+) -> str | None:
+    """The kind of Winograd tiling that computes such a convolution, if any does."""
+    if (window, dilation) != ((3, 3), (1, 1)):
+        return None
+    return {(1, 1): "plain", (2, 2): "down"}.get(stride)
+
+
 class Job(NamedTuple):
     """The sizes of a dense convolution."""
 
@@ -50,10 +59,7 @@ class Job(NamedTuple):
 
     @property
     def winograd_kind(self) -> str | None:
-        """The kind of tiling that computes it, if any does."""
-        if (self.window, self.dilation) != ((3, 3), (1, 1)):
-            return None
-        return {(1, 1): "plain", (2, 2): "down"}.get(self.stride)
+        return tiling_kind(self.window, self.stride, self.dilation)
 
     def as_direct(self) -> tuple[int, ...]:
         """The arguments of `direct`, but for the threads."""

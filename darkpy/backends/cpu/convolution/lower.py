@@ -109,9 +109,9 @@ def suits_winograd(filt: Filter, channels: int) -> bool:
 
 
 def winograd_kind(filt: Filter) -> str | None:
-    if filt.size != (3, 3) or not suits_winograd(filt, filt.weights.shape[2]):
+    if not suits_winograd(filt, filt.weights.shape[2]):
         return None
-    return {(1, 1): "plain", (2, 2): "down"}.get(filt.stride)
+    return costs.tiling_kind(filt.size, filt.stride, filt.dilation)
 
 
 def direct_cycles(plan: Plan, shape: tuple[int, ...], channels: int) -> float:
